@@ -1,0 +1,112 @@
+"""The settings of a model and of a run, as plain data."""
+
+from dataclasses import dataclass
+
+PRECISIONS = ("auto", "fp32", "tf32", "bf16", "fp16", "fp8")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """What the model computes. The names are those of the book's GPT_CONFIG_124M."""
+
+    vocab_size: int
+    context_length: int
+    emb_dim: int
+    n_heads: int
+    n_layers: int
+    drop_rate: float = 0.0
+    qkv_bias: bool = False
+    tie_head: bool = False  # OpenAI's GPT-2 uses one matrix as tok_emb and as out_head
+
+
+@dataclass(frozen=True)
+class Speedups:
+    """How it is computed. None of these changes the mathematics; all off is the book's way."""
+
+    mask_on_the_fly: bool = False
+    native_layers: bool = False
+    fused_attention: bool = False
+    fast_dropout: bool = False
+    pad_vocab: bool = False
+    chunked_loss: bool = False
+    onednn: bool = False
+    activation_checkpointing: bool = False
+    fused_optimizer: bool = False
+    pin_memory: bool = False
+    reuse_memory: bool = False
+    compile: bool = False
+
+
+@dataclass(frozen=True)
+class Preset:
+    n_layers: int
+    n_heads: int
+    emb_dim: int
+    context_length: int
+    batch_size: int
+    lr: float
+    steps: int
+
+
+PRESETS = {
+    "tiny": Preset(4, 4, 128, 128, batch_size=8, lr=3e-3, steps=250),
+    "small": Preset(4, 4, 256, 256, batch_size=8, lr=1.5e-3, steps=500),
+    "124m": Preset(12, 12, 768, 1024, batch_size=32, lr=6e-4, steps=1000),
+    "355m": Preset(24, 16, 1024, 1024, batch_size=32, lr=3e-4, steps=1000),
+    "774m": Preset(36, 20, 1280, 1024, batch_size=32, lr=2.5e-4, steps=1000),
+    "1558m": Preset(48, 25, 1600, 1024, batch_size=32, lr=2e-4, steps=1000),
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The choices that change what is learnt, rather than how fast it is computed."""
+
+    gpt2_init: bool
+    decay_lr: bool  # warm up, then decay; otherwise constant
+    decay_all: bool  # weight decay on gains and biases too
+    beta2: float
+    clip: float  # 0 means no clipping
+    dropout: float
+    lr: float | None  # None means the preset's
+
+
+RECIPES = {
+    "book": Recipe(False, False, True, beta2=0.999, clip=0.0, dropout=0.1, lr=5e-4),
+    "tuned": Recipe(True, True, False, beta2=0.95, clip=1.0, dropout=0.0, lr=None),
+}
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """A training run with every default filled in. docs/options.md explains the fields."""
+
+    preset: str | None
+    init_from: str | None
+    model: ModelConfig
+    speedups: Speedups
+    data: list[str]
+    encoding: str | None
+    tokenizer: str
+    context_length: int  # of the training windows; a pretrained model may allow more
+    batch_size: int
+    micro_batch_size: int
+    steps: int
+    seed: int
+    recipe: str
+    optimizer: str
+    lr: float
+    warmup_steps: int
+    weight_decay: float
+    clip: float
+    eval_every: int
+    eval_tokens: int
+    save_every: int | None  # None means by the clock
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.batch_size * self.context_length
+
+    def dropout_seed(self, step: int, rank: int) -> int:
+        """Seeding each step anew gives every rank its own masks, and resume nothing to restore."""
+        return (self.seed * 2_654_435_761 + step * 65_537 + rank) % 2**32

@@ -1,0 +1,79 @@
+"""Sample text from a model, one token at a time."""
+
+import codecs
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .errors import UserError
+from .layers import KVCache
+from .model import GPTModel
+from .precision import Precision
+from .token_cache import encode_stream
+from .tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0  # 0 always takes the likeliest token
+    top_k: int | None = None
+    top_p: float = 1.0
+    seed: int = 0
+
+
+def pick_token(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
+    """logits: (vocab_size,), on the CPU"""
+    if not math.isfinite(logits.max()):
+        raise UserError("The model's logits are not finite. Try --precision fp32.")
+    if sampling.temperature == 0:
+        return int(logits.argmax())
+    logits, tokens = logits.topk(min(sampling.top_k or len(logits), len(logits)))  # best first
+    probabilities = ((logits.double() - logits[0]) / sampling.temperature).softmax(0)
+    before = probabilities.cumsum(0) - probabilities
+    probabilities[1:][before[1:] >= sampling.top_p] = 0  # the fewest tokens that reach top_p
+    return int(tokens[torch.multinomial(probabilities, 1, generator=generator)])
+
+
+def generate_tokens(
+    model: GPTModel,
+    prompt: list[int],
+    max_new_tokens: int,
+    sampling: Sampling,
+    precision: Precision,
+    use_cache: bool = True,
+) -> Iterator[int]:
+    """The model must be in evaluation mode."""
+    generator = torch.Generator().manual_seed(sampling.seed)  # training's draws stay untouched
+    window, device = model.cfg.context_length, model.pos_emb.weight.device
+    tokens = list(prompt)
+    caches = [KVCache(min(len(prompt) + max_new_tokens, window)) for _ in model.trf_blocks]
+    for _ in range(max_new_tokens):
+        # Once the window slides, every token's position changes and the cache is out of date.
+        cached = use_cache and len(tokens) <= window
+        unseen = tokens[caches[0].length :] if cached else tokens[-window:]
+        with torch.no_grad(), precision.autocast():
+            x = model.hidden(torch.tensor([unseen], device=device), caches if cached else None)
+            logits = model.logits(x[:, -1])[0]  # only the last position needs the output layer
+        tokens.append(pick_token(logits.float().cpu(), sampling, generator))
+        yield tokens[-1]
+
+
+def generate_text(
+    model: GPTModel,
+    tokenizer: Tokenizer,
+    prompt: str,
+    max_new_tokens: int,
+    sampling: Sampling,
+    precision: Precision,
+    use_cache: bool = True,
+) -> Iterator[str]:
+    """The continuation, piece by piece. An empty prompt starts a new document."""
+    start = [token for part in encode_stream([prompt], tokenizer) for token in part.tolist()]
+    start = start or [tokenizer.end_of_text]
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")  # holds back half a character
+    for token in generate_tokens(model, start, max_new_tokens, sampling, precision, use_cache):
+        yield decoder.decode(tokenizer.token_bytes(token))
+    yield decoder.decode(b"", final=True)

@@ -1,0 +1,32 @@
+"""Put a stored model on a device, ready to sample from or to score with."""
+
+from dataclasses import replace
+
+import torch
+
+from .model import INFERENCE, GPTModel, model_from_weights
+from .precision import Precision, choose_precision, detect_hardware
+from .speedups import default_speedups
+from .tokenizer import Tokenizer
+from .weights import load_pretrained
+
+
+def inference_precision(device: torch.device, request: str) -> Precision:
+    """Here `auto` is fp32, so that a model gives the same text and score on every machine."""
+    precision = choose_precision(detect_hardware(device), "fp32" if request == "auto" else request)
+    precision.apply()
+    return precision
+
+
+def open_model(
+    name: str,
+    precision: Precision,
+    device: torch.device,
+    n_heads: int | None = None,
+    tokenizer_name: str | None = None,
+    for_sampling: bool = False,
+) -> tuple[GPTModel, Tokenizer]:
+    stored = load_pretrained(name, n_heads, tokenizer_name)
+    speedups = replace(INFERENCE, onednn=default_speedups(precision).onednn and not for_sampling)
+    model = model_from_weights(stored.cfg, stored.weights, speedups, precision)
+    return model.to(device).eval(), stored.tokenizer

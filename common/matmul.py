@@ -1,0 +1,41 @@
+"""Multiply fp32 matrices with oneDNN instead of MKL.
+
+torch's x86 builds hold both libraries and give fp32 matmuls to Intel's MKL, which does not use
+AVX-512 on AMD processors. oneDNN does. The arithmetic is IEEE fp32 either way.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def onednn_available() -> bool:
+    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_mm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """a @ b + bias. `b` may be a transposed view; a transposed `a` costs a copy."""
+    # No public function reaches this kernel. It is the one torch.compile uses for inference.
+    return torch.ops.mkldnn._linear_pointwise(a, b.T, bias, "none", [], "")
+
+
+class OneDNNLinear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        y = _Linear.apply(x.flatten(0, -2), self.weight, self.bias)
+        return y.unflatten(0, x.shape[:-1])
+
+
+class _Linear(torch.autograd.Function):
+    """The kernel has no gradient of its own, so the three matmuls of a layer are spelt out."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)  # (tokens, d_in), (d_out, d_in)
+        return onednn_mm(x, weight.T, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
+        return onednn_mm(grad, weight), onednn_mm(grad.T, x), grad_bias

@@ -1,0 +1,49 @@
+"""Where downloads and tokens are kept, and how a file is written so that half of it never shows."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from .errors import UserError
+
+
+def cache_folder(name: str) -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(os.environ.get("GPTSPEED_CACHE") or home / "gptspeed") / name
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"Cannot make the cache folder {folder}: {error.strerror}. "
+            "Set GPTSPEED_CACHE to a folder that you can write to."
+        ) from None
+    return folder
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Readers see the old file or the whole new one. Only one writer may be at work."""
+    partial = path.with_name(path.name + ".partial")  # a fixed name: retries reuse the leftover
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())  # or a power cut could keep the new name and lose the bytes
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps it
+        if not isinstance(cause, OSError) or not cause.strerror:
+            raise
+        kept = " The earlier file is unchanged." if path.exists() else ""
+        raise UserError(
+            f"Could not write {path}: {cause.strerror}.{kept} Free some space and try again."
+        ) from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode())
