@@ -1,0 +1,1 @@
+"""Measurements of the training scripts, each run in a fresh process."""

@@ -1,0 +1,106 @@
+"""Run a training script in a fresh process, and read back what it recorded."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from common.errors import UserError
+from common.metrics import read_metrics, read_summary
+
+ROOT = Path(__file__).resolve().parents[1]
+ORIG, TUNED, DDP = (
+    ROOT / "ch05_training_speed" / name
+    for name in ("00_orig.py", "01_opt_single_gpu.py", "02_opt_multi_gpu_ddp.py")
+)
+TIMING_ONLY = ("--eval-every", "0", "--eval-tokens", "1", "--no-save", "--sample-tokens", "0")
+WARM_UP_STEPS = 1  # after a first pass that is not timed at all; it allocates AdamW's state
+
+
+def command(script: Path, ranks: int = 1) -> list[str]:
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    launcher = [*torchrun, "--nproc-per-node", str(ranks)] if ranks > 1 else []
+    return [sys.executable, *launcher, str(script)]
+
+
+def run(words: Sequence[object], env: Mapping[str, str] | None = None) -> str:
+    """The command's output. If it fails, a UserError with its last words."""
+    done = subprocess.run(
+        [str(word) for word in words],
+        env=os.environ | dict(env or {}),
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+    )
+    if done.returncode:
+        lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+        ours = [line for line in lines if line.startswith("error: ")]
+        raise UserError((ours or lines)[-1].removeprefix("error: "))
+    return done.stdout
+
+
+def train(
+    script: Path, flags: Sequence[object], ranks: int = 1, env: Mapping[str, str] | None = None
+) -> dict:
+    """summary.json, with the lines of metrics.jsonl under "metrics"."""
+    with tempfile.TemporaryDirectory() as folder:
+        run([*command(script, ranks), *flags, "--out", folder], env)
+        return read_summary(Path(folder)) | {"metrics": read_metrics(Path(folder))}
+
+
+@dataclass
+class Timings:
+    """One contestant's rounds."""
+
+    rounds: list[list[float]] = field(default_factory=list)  # tokens a second, step by step
+    peak_memory_bytes: int = 0
+    compile_seconds: float = 0.0
+
+    def add(self, summary: dict) -> None:
+        rates = summary["recent_tokens_per_second"]
+        self.rounds.append(rates[WARM_UP_STEPS:] or rates)
+        self.peak_memory_bytes = max(self.peak_memory_bytes, summary["peak_memory_bytes"])
+        compiling = summary["other_seconds"].get("compiling", 0.0)
+        self.compile_seconds = max(self.compile_seconds, compiling)  # later rounds find a cache
+
+    @property
+    def medians(self) -> list[float]:
+        return [statistics.median(rates) for rates in self.rounds]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.medians)
+
+    @property
+    def spread(self) -> tuple[float, float]:
+        """Slowest and fastest round; with one round, slowest and fastest step."""
+        values = self.medians if len(self.rounds) > 1 else self.rounds[0]
+        return min(values), max(values)
+
+    def as_json(self) -> dict:
+        return {
+            "tokens_per_second": self.median,
+            "spread": self.spread,
+            "peak_memory_bytes": self.peak_memory_bytes,
+            "compile_seconds": self.compile_seconds,
+            "rounds": self.rounds,
+        }
+
+    def speed_text(self) -> str:
+        return "{:,.0f} ({:,.0f} to {:,.0f})".format(self.median, *self.spread)
+
+
+def progress(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Markdown that also lines up in a terminal."""
+    cells = [[str(cell).replace("|", "\\|") for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)

@@ -1,0 +1,117 @@
+"""Time one peer in this process, and print the result as JSON. throughput.py starts it.
+
+The peers get fused AdamW and random tokens that are already on the device, and they do not clip.
+So they do less in a step than 01, which also loads its batch, clips and logs.
+"""
+
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from common.book_format import book_config
+from common.config import ModelConfig
+from common.errors import clear_errors
+from common.matmul import OneDNNLinear
+from common.memory import peak_bytes, reuse_freed_memory
+from common.precision import choose_precision, detect_hardware
+from common.timing import now
+
+
+@dataclass(frozen=True)
+class Job:
+    peer: str  # book or transformers
+    mode: str  # eager; compiled (the model); tuned (model and loss); pure-bf16 (the book's 01)
+    model: dict
+    batch_size: int
+    steps: int
+    device: str
+    precision: str
+    reuse_memory: bool = False
+    onednn: bool = False
+
+
+def build_peer(name: str, cfg: ModelConfig) -> nn.Module:
+    if name == "book":
+        from llms_from_scratch.ch04 import GPTModelFast
+
+        return GPTModelFast(book_config(cfg))
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(
+        vocab_size=cfg.vocab_size,
+        n_positions=cfg.context_length,
+        n_embd=cfg.emb_dim,
+        n_head=cfg.n_heads,
+        n_layer=cfg.n_layers,
+        tie_word_embeddings=False,  # the same shape as the book's model and ours
+        use_cache=False,
+        **dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), cfg.drop_rate),
+    )
+    return GPT2LMHeadModel(config).train()
+
+
+def loss_function(model: nn.Module, job: Job) -> Callable[[Tensor, Tensor], Tensor]:
+    forward = torch.compile(model) if job.mode in ("compiled", "pure-bf16") else model
+
+    def loss(inputs: Tensor, targets: Tensor) -> Tensor:
+        logits = forward(inputs) if job.peer == "book" else forward(inputs).logits
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+    return torch.compile(loss) if job.mode == "tuned" else loss
+
+
+def time_peer(job: Job) -> dict:
+    if job.reuse_memory:
+        reuse_freed_memory()
+    device, cfg = torch.device(job.device), ModelConfig(**job.model)
+    pure_bf16 = job.mode == "pure-bf16"
+    precision = choose_precision(detect_hardware(device), "fp32" if pure_bf16 else job.precision)
+    precision.apply()
+    torch.manual_seed(0)
+    model = build_peer(job.peer, cfg).to(device, torch.bfloat16 if pure_bf16 else torch.float32)
+    for layer in model.modules() if job.onednn else ():
+        if type(layer) is nn.Linear:
+            layer.__class__ = OneDNNLinear
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4, weight_decay=0.1, fused=True)
+    scaler = torch.amp.GradScaler(device.type, enabled=precision.loss_scaling)
+    loss_of = loss_function(model, job)
+    shape = (job.steps + 1, 2, job.batch_size, cfg.context_length)
+    batches = torch.randint(cfg.vocab_size, shape, device=device)
+    # As in 01, a GPU is waited for only now and then, so that it never runs out of work.
+    per_reading = 1 if device.type == "cpu" else max(job.steps // 5, 1)
+
+    def backward(inputs: Tensor, targets: Tensor) -> None:
+        with precision.autocast():
+            loss = loss_of(inputs, targets)
+        scaler.scale(loss).backward()
+
+    start = now(device)
+    backward(*batches[0])
+    optimizer.zero_grad()
+    warm_up, rates = now(device) - start, []
+    for reading in batches[1:].split(per_reading):
+        start = now(device)
+        for inputs, targets in reading:
+            backward(inputs, targets)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        rates.append(reading[:, 0].numel() / (now(device) - start))
+    return {
+        "recent_tokens_per_second": rates,
+        "peak_memory_bytes": peak_bytes(device)[0],
+        "other_seconds": {"warm-up" if job.mode == "eager" else "compiling": warm_up},
+    }
+
+
+if __name__ == "__main__":
+    with clear_errors():
+        print(json.dumps(time_peer(Job(**json.loads(sys.argv[1])))))

@@ -1,0 +1,30 @@
+"""Draw the loss curves of several run folders in one chart."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from common.arguments import Parser
+from common.errors import UserError, clear_errors
+from common.plot import AXIS_LABELS, plot_runs
+
+
+def main() -> None:
+    parser = Parser(__doc__)
+    parser.usage = "%(prog)s RUN [RUN ...] [options]"
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="run folders")
+    add = parser.add_argument_group("chart").add_argument
+    add("--x", choices=AXIS_LABELS, default="tokens", help="the horizontal axis")
+    add("--out", type=Path, default="runs.png", help="a .png, .svg or .pdf file")
+    add("--overwrite", action="store_true", help="replace that file")
+    args = parser.parse_args()
+    if args.out.exists() and not args.overwrite:
+        raise UserError(f"{args.out} already exists. Choose another --out, or add --overwrite.")
+    plot_runs(args.runs, args.out, args.x)
+    print(f"Wrote {args.out}")
+
+
+if __name__ == "__main__":
+    with clear_errors():
+        main()

@@ -1,0 +1,39 @@
+"""Climb from the book's recipe to 01, and measure each optimisation on this machine."""
+
+import sys
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from common.arguments import Parser, add_device_options, whole
+from common.config import PRESETS
+from common.errors import clear_errors
+
+
+def main() -> None:
+    parser = Parser(__doc__)
+    add = parser.add_argument_group("ladder").add_argument
+    add("--preset", choices=PRESETS, help="model size (default: 124m on a GPU, else tiny)")
+    add("--batch-size", type=whole(1), help="before its own rung (default: 8 for tiny, else 4)")
+    add("--tokenizer", default="gpt2", help="gpt2, bytes or a folder")
+    add("--steps", type=whole(2), help="in each run (default: 30 on a GPU, else 6)")
+    add("--rounds", type=whole(1), default=3, help="runs of each rung, taken in turns")
+    add("--ranks", type=whole(2), nargs="+", default=(), metavar="N", help="add DDP rows")
+    add("--skip", nargs="+", default=(), metavar="WORD", help="leave out the rungs so named")
+    add("--out", type=Path, metavar="DIR", help="for JSON and chart (default: new, under runs/)")
+    add_device_options(parser, ("auto", "fp32", "bf16", "fp16"))
+    args = parser.parse_args()
+    args.out = args.out or Path("runs", time.strftime("%Y%m%d-%H%M%S-ladder"))
+
+    # torch loads only now, so that --help and a wrong flag answer at once.
+    from bench.ladder import climb_ladder
+    from common.precision import detect_hardware, select_device
+
+    device, _ = select_device(args.device)
+    climb_ladder(detect_hardware(device), device, args)
+
+
+if __name__ == "__main__":
+    with clear_errors():
+        main()
