@@ -27,34 +27,45 @@ Flags = dict[str, object]
 class Rung:
     name: str
     change: Flags
-    flags: Flags
-    below: "Rung | None" = None  # what its gain is measured against
-    kept: bool = True  # false for one that 01 leaves off here: the next rung skips over it
-    blocked: str = ""
+    kept: bool = True  # false for one that 01 leaves off here: the next rung steps over it
     ranks: int = 1
+    flags: Flags = field(default_factory=dict)
+    below: "Rung | None" = None  # what its gain is measured against
+    blocked: str = ""
     timings: Timings = field(default_factory=Timings)
     losses: list[float] = field(default_factory=list)
 
 
+def place_rungs(rungs: list[Rung], hardware: Hardware, request: str) -> None:
+    """Stand each rung on the last kept one that can run, and block those that cannot act."""
+    below = rungs[0]
+    for rung in rungs[1:]:
+        rung.below, rung.flags = below, below.flags | rung.change
+        try:
+            precision = choose_precision(hardware, str(rung.flags["precision"]))
+        except PrecisionError as error:
+            rung.blocked = str(error).partition(": ")[2].partition(". Use")[0]
+            continue
+        for switch in (f.name for f in fields(Speedups) if why_not(f.name, precision)):
+            rung.flags[switch] = False  # such as oneDNN's fp32 matmuls, once they are bf16
+            if switch in rung.change:
+                rung.blocked = why_not(switch, precision)
+        if precision.emulated and precision.name not in ("fp8", request):
+            rung.blocked = f"{precision.name} is emulated on this device"
+        if rung.kept and not rung.blocked:
+            below = rung
+
+
 def build_rungs(hardware: Hardware, args: Namespace) -> list[Rung]:
     start: Flags = {f.name: False for f in fields(Speedups)}
-    rungs = [Rung("the book's recipe", {}, start | {"precision": "fp32", "batch_size": args.batch})]
+    start |= {"precision": "fp32", "batch_size": args.batch}
+    rungs = [Rung("the book's recipe", {}, flags=start)]
+
+    def climb(name: str, kept: bool = True, **change: object) -> None:
+        skipped = any(word.lower() in name.lower() for word in args.skip)
+        rungs.append(Rung(name, change, kept, blocked="left out by --skip" if skipped else ""))
+
     best = choose_precision(hardware, args.precision)
-
-    def climb(name: str, kept: bool = True, blocked: str = "", **change: object) -> None:
-        below = next(rung for rung in reversed(rungs) if rung.kept and not rung.blocked)
-        flags = below.flags | change
-        try:
-            precision = choose_precision(hardware, str(flags["precision"]))
-            for switch in (f.name for f in fields(Speedups) if why_not(f.name, precision)):
-                blocked = blocked or (why_not(switch, precision) if switch in change else "")
-                flags[switch] = False  # such as oneDNN's fp32 matmuls, once they are bf16
-            if precision.emulated and precision.name not in ("fp8", args.precision):
-                blocked = f"{precision.name} is emulated on this device"
-        except PrecisionError as error:
-            blocked = str(error).partition(": ")[2].partition(". Use")[0]
-        rungs.append(Rung(name, change, flags, below, kept, blocked))
-
     in_fp32 = default_speedups(choose_precision(hardware, "fp32"))
     long_run = default_speedups(best, COMPILE_FROM_FLOPS)
     half = best.name if best.name in ("bf16", "fp16") else "bf16"
@@ -70,11 +81,13 @@ def build_rungs(hardware: Hardware, args: Namespace) -> list[Rung]:
     climb("compile", kept=long_run.compile, compile=True)
     climb("vocabulary padding", pad_vocab=True)
     climb("chunked loss", kept=not long_run.compile, chunked_loss=True)
+    climb("recompute GELU", kept=long_run.recompute_gelu, recompute_gelu=True)
     climb("larger batch", batch_size=2 * args.batch)
     climb("fp8" if hardware.fp8 else "fp8, emulated", kept=False, precision="fp8")
     for ranks in args.ranks:
         climb(f"DDP, {ranks} ranks", kept=False, batch_size=2 * args.batch * ranks)
         rungs[-1].ranks = ranks
+    place_rungs(rungs, hardware, args.precision)
     return rungs
 
 
@@ -92,9 +105,6 @@ def climb_ladder(hardware: Hardware, device: torch.device, args: Namespace) -> N
     shared = [*TIMING_ONLY, "--recipe", "book", "--dropout", 0, "--preset", args.preset]
     shared += ["--steps", args.steps, "--tokenizer", args.tokenizer, "--device", args.device]
     rungs = build_rungs(hardware, args)
-    for rung in rungs[1:]:
-        if any(word.lower() in rung.name.lower() for word in args.skip):
-            rung.blocked = rung.blocked or "left out by --skip"
     args.out.mkdir(parents=True, exist_ok=True)
 
     def run(flags: Flags, micro_batch: int, ranks: int = 1) -> tuple[dict, list[float]]:
@@ -107,7 +117,6 @@ def climb_ladder(hardware: Hardware, device: torch.device, args: Namespace) -> N
             if rung.blocked:
                 continue
             progress(f"round {index + 1}/{args.rounds}, rung {number}/{len(rungs)}: {rung.name}")
-            _step_over_blocked(rung)
             try:
                 share = int(str(rung.flags["batch_size"])) // rung.ranks
                 summary, rung.losses = run(rung.flags, share, rung.ranks)
@@ -116,6 +125,8 @@ def climb_ladder(hardware: Hardware, device: torch.device, args: Namespace) -> N
                 if rung is rungs[0]:
                     raise
                 rung.blocked = str(error)
+                if index == 0:  # the rungs above have no timings yet, and can do without it
+                    place_rungs(rungs, hardware, args.precision)
 
     references = {rungs[0].flags["batch_size"]: rungs[0].losses}
     for rung in rungs:
@@ -132,18 +143,6 @@ def climb_ladder(hardware: Hardware, device: torch.device, args: Namespace) -> N
     print(f"\n{title}\n\n{describe(results)}\n\nWritten: {args.out}: ladder.json, ladder.png")
     if drifted := [r["name"] for r in results if r.get("loss_matches") is False]:
         raise UserError(f"The loss left the baseline's at: {', '.join(drifted)}. Distrust those.")
-
-
-def _step_over_blocked(rung: Rung) -> None:
-    """A rung that failed or was skipped is taken out from under those above it."""
-    standing = rung.below
-    while standing:
-        if standing.blocked and standing.below:
-            undone = {name: standing.below.flags[name] for name in standing.change}
-            rung.flags |= {name: value for name, value in undone.items() if name not in rung.change}
-        standing = standing.below
-    while rung.below and rung.below.blocked:
-        rung.below = rung.below.below
 
 
 def judge(rung: Rung, baseline: Rung, reference: list[float]) -> dict:
@@ -180,7 +179,7 @@ def describe(results: list[dict]) -> str:
     ]
     header = ("Rung", "Tokens/s (range)", "Gain", "Total", "Peak memory", "Compile", "Loss")
     notes = ["* Not 01's default here, so the next rung is measured without it."]
-    notes += [f"{r['name']}: not run, as {r['skipped']}" for r in results if "skipped" in r]
+    notes += [f"Not run: {r['name']} ({r['skipped']})" for r in results if "skipped" in r]
     return "\n".join([table(header, rows), "", *notes])
 
 

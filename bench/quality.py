@@ -11,6 +11,7 @@ BOOK = "the book's recipe"
 def time_to_quality(args: Namespace) -> dict:
     shared = ["--preset", "tiny", "--batch-size", 8, "--device", args.device]
     shared += ["--no-save", "--sample-tokens", 0, *(["--data", *args.data] if args.data else [])]
+    shared += ["--eval-tokens", 16_384]  # the same evenly spread windows for every recipe
     book = [*shared, "--steps", args.book_steps]
     ours = [*shared, "--precision", args.precision]
     every = max(args.book_steps // 40, 1)

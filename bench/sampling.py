@@ -16,7 +16,7 @@ NEW_TOKENS = 64
 def compare_sampling(rounds: int, precision: Precision, device: torch.device) -> dict:
     from transformers import AutoModelForCausalLM
 
-    model, tokenizer = open_model("gpt2", precision, device, for_sampling=True)
+    model, tokenizer = open_model("gpt2", precision, device)
     peer = AutoModelForCausalLM.from_pretrained("openai-community/gpt2").to(device).eval()
     prompt = tokenizer.encode("Every effort moves you").tolist()
 

@@ -30,6 +30,7 @@ class Speedups:
     pad_vocab: bool = False
     chunked_loss: bool = False
     onednn: bool = False
+    recompute_gelu: bool = False
     activation_checkpointing: bool = False
     fused_optimizer: bool = False
     pin_memory: bool = False
@@ -46,11 +47,12 @@ class Preset:
     batch_size: int
     lr: float
     steps: int
+    muon_lr: float | None = None  # where a rate was found that suits Muon better than `lr`
 
 
 PRESETS = {
-    "tiny": Preset(4, 4, 128, 128, batch_size=8, lr=3e-3, steps=250),
-    "small": Preset(4, 4, 256, 256, batch_size=8, lr=1.5e-3, steps=500),
+    "tiny": Preset(4, 4, 128, 128, batch_size=8, lr=1.5e-3, steps=250, muon_lr=6e-3),
+    "small": Preset(4, 4, 256, 256, batch_size=8, lr=1e-3, steps=500),
     "124m": Preset(12, 12, 768, 1024, batch_size=32, lr=6e-4, steps=1000),
     "355m": Preset(24, 16, 1024, 1024, batch_size=32, lr=3e-4, steps=1000),
     "774m": Preset(36, 20, 1280, 1024, batch_size=32, lr=2.5e-4, steps=1000),

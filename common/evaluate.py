@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from .data import read_windows
 from .distributed import World
-from .loss import CACHE_NUMBERS, CPU_CHUNK_ROWS, GPU_CHUNK_ROWS
+from .loss import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
 from .model import GPTModel
 from .precision import Precision
 
@@ -71,16 +71,14 @@ def evaluate(
 
 def _score_rows(model: GPTModel, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     hidden, targets = model.hidden(rows[:, :-1]).flatten(0, 1), rows[:, 1:].reshape(-1, 1)
-    chunk = CPU_CHUNK_ROWS if rows.is_cpu else GPU_CHUNK_ROWS
-    block = max(CACHE_NUMBERS // model.cfg.vocab_size, 1) if rows.is_cpu else chunk
+    chunk = CPU_CHUNK_TOKENS // 4 if rows.is_cpu else GPU_CHUNK_TOKENS
     losses, hits = [], []
-    for x, chunk_targets in zip(hidden.split(chunk), targets.split(chunk), strict=True):
-        for logits, y in zip(model.logits(x).split(block), chunk_targets.split(block), strict=True):
-            logits = logits.float()
-            losses.append(-logits.log_softmax(1).gather(1, y))
-            # argmax is slow on a CPU, so run it only where the target is level with the best.
-            hit = logits.gather(1, y) == logits.amax(1, keepdim=True)
-            level = hit.flatten().nonzero().flatten()
-            hit[level] = logits[level].argmax(1, keepdim=True) == y[level]
-            hits.append(hit)
+    for x, y in zip(hidden.split(chunk), targets.split(chunk), strict=True):
+        logits = model.logits(x).float()  # (chunk, vocab_size)
+        # argmax is slow on a CPU, so run it only where the target is level with the best.
+        hit = logits.gather(1, y) == logits.amax(1, keepdim=True)
+        level = hit.flatten().nonzero().flatten()
+        hit[level] = logits[level].argmax(1, keepdim=True) == y[level]
+        hits.append(hit)
+        losses.append(-logits.log_softmax(1).gather(1, y))
     return torch.cat(losses), torch.cat(hits)

@@ -24,9 +24,8 @@ def open_model(
     device: torch.device,
     n_heads: int | None = None,
     tokenizer_name: str | None = None,
-    for_sampling: bool = False,
 ) -> tuple[GPTModel, Tokenizer]:
     stored = load_pretrained(name, n_heads, tokenizer_name)
-    speedups = replace(INFERENCE, onednn=default_speedups(precision).onednn and not for_sampling)
+    speedups = replace(INFERENCE, onednn=default_speedups(precision).onednn)
     model = model_from_weights(stored.cfg, stored.weights, speedups, precision)
     return model.to(device).eval(), stored.tokenizer

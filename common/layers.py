@@ -5,6 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from .config import ModelConfig, Speedups
 from .matmul import OneDNNLinear
@@ -119,9 +120,21 @@ class FeedForward(nn.Module):
             nn.GELU("tanh") if speedups.native_layers else GELU(),
             linear(4 * cfg.emb_dim, cfg.emb_dim, speedups),
         )
+        self.recompute = speedups.recompute_gelu and not speedups.activation_checkpointing
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.layers(x)
+        if not self.recompute or torch.compiler.is_compiling():  # a compiler decides for itself
+            return self.layers(x)
+        widen, gelu, narrow = self.layers
+        before = widen(x)  # (b, num_tokens, 4 * emb_dim)
+        after = gelu(before)
+        # `after` is a quarter of all that a block keeps for backward, and quick to make again.
+        address = after.data_ptr()
+        with saved_tensors_hooks(
+            lambda kept: kept.shape if kept.data_ptr() == address else kept,
+            lambda kept: gelu(before).view(kept) if isinstance(kept, torch.Size) else kept,
+        ):
+            return narrow(after)
 
 
 class TransformerBlock(nn.Module):

@@ -16,8 +16,17 @@ def onednn_available() -> bool:
 
 def onednn_mm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """a @ b + bias. `b` may be a transposed view; a transposed `a` costs a copy."""
+    return (_opaque_mm if torch.compiler.is_compiling() else _mm)(a, b, bias)
+
+
+def _mm(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     # No public function reaches this kernel. It is the one torch.compile uses for inference.
     return torch.ops.mkldnn._linear_pointwise(a, b.T, bias, "none", [], "")
+
+
+# The compiler takes that kernel only with constant weights, so it is shown a black box instead.
+_opaque_mm = torch.library.custom_op("gptspeed::onednn_mm", _mm, mutates_args=())
+_opaque_mm.register_fake(lambda a, b, bias: a.new_empty(a.shape[0], b.shape[1]))
 
 
 class OneDNNLinear(nn.Linear):

@@ -1,6 +1,7 @@
 """How much memory a run needs, how much there is, and how much it took."""
 
 import ctypes
+import mmap
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 
 from .config import ModelConfig, Speedups
 from .flops import count_parameters
-from .loss import CPU_CHUNK_ROWS, GPU_CHUNK_ROWS
+from .loss import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
 
 RUNTIME_BYTES = 500e6  # torch itself, or a GPU's context and workspaces
 
@@ -28,7 +29,8 @@ def estimate_bytes(
     parameters = count_parameters(model)
     state = 16 * parameters  # fp32 weights, gradients and AdamW's two averages
     # Kept for backward in each block: two fp32 shortcuts, and 14 widths in the compute dtype.
-    block = tokens * width * (8 + (14 if speedups.native_layers else 34) * size)
+    widths = (14 if speedups.native_layers else 34) - (4 if speedups.recompute_gelu else 0)
+    block = tokens * width * (8 + widths * size)
     if not speedups.fused_attention or (model.drop_rate and device_type != "cuda"):
         block += tokens * model.n_heads * context_length * (9 if model.drop_rate else 4)
     if speedups.activation_checkpointing:
@@ -36,7 +38,7 @@ def estimate_bytes(
     else:
         activations = block * model.n_layers + (2 * parameters if size == 2 else 0)
     if speedups.chunked_loss:
-        rows = min(tokens, CPU_CHUNK_ROWS if device_type == "cpu" else GPU_CHUNK_ROWS)
+        rows = min(tokens, CPU_CHUNK_TOKENS if device_type == "cpu" else GPU_CHUNK_TOKENS)
         logits = model.vocab_size * (rows * (4 if device_type == "cpu" else 6) + 4 * width)
     else:
         logits = model.vocab_size * tokens * (2 * size if speedups.compile else 12)
@@ -75,10 +77,17 @@ def peak_bytes(device: torch.device) -> tuple[int, str]:
 
 def reuse_freed_memory() -> None:
     """glibc hands large blocks back to Linux, which zeroes them anew, page by page, every step."""
-    m_trim_threshold, m_mmap_max = -1, -4
+    m_mxfast, m_trim_threshold, m_mmap_max, madv_hugepage = 1, -1, -4, 14
     libc = ctypes.CDLL(None)
-    libc.mallopt(m_mmap_max, 0)  # take every block from the heap
-    libc.mallopt(m_trim_threshold, -1)  # and never shrink the heap
+    libc.mallopt(m_mmap_max, 0)  # take every block from the heap,
+    libc.mallopt(m_trim_threshold, -1)  # never shrink the heap,
+    libc.mallopt(m_mxfast, 0)  # and let freed neighbours merge at once
+    # Stretch the heap and ask for 2 MB pages in it. A page costs nothing until it is touched.
+    size = ctypes.c_size_t(psutil.virtual_memory().total // 2)
+    libc.malloc.restype = ctypes.c_void_p
+    if address := libc.malloc(size):
+        libc.madvise(ctypes.c_void_p(address - address % mmap.PAGESIZE), size, madv_hugepage)
+        libc.free(ctypes.c_void_p(address))
 
 
 def gigabytes(count: float) -> str:

@@ -21,6 +21,7 @@ SPEEDUP_HELP = {
     "pad_vocab": "pad the output layer to a multiple of 64 rows (default: on)",
     "chunked_loss": "never hold all the logits (default: on, unless compiled on a GPU with room)",
     "onednn": "fp32 matmuls by oneDNN, not MKL (default: on AMD CPUs)",
+    "recompute_gelu": "redo GELU in backward, to save memory (default: on a CPU)",
     "activation_checkpointing": "recompute each block in backward, to save memory (default: off)",
     "fused_optimizer": "AdamW as one kernel (default: on)",
     "pin_memory": "asynchronous copies from pinned memory (default: on CUDA)",

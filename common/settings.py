@@ -55,7 +55,7 @@ def fill_defaults(args: Namespace) -> None:
     base = FINE_TUNING if args.init_from else {**vars(PRESETS[args.preset]), "dropout": 0.0}
     defaults = {
         "batch_size": base["batch_size"],
-        "lr": recipe.lr or base["lr"],
+        "lr": recipe.lr or (args.optimizer == "muon" and base.get("muon_lr")) or base["lr"],
         "dropout": recipe.dropout or base["dropout"],
         "clip": recipe.clip,
         "weight_decay": 0.1,

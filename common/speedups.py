@@ -42,6 +42,7 @@ def default_speedups(precision: Precision, flops: float = 0) -> Speedups:
     return replace(
         usable,
         onednn=usable.onednn and "AMD" in hardware.name,
+        recompute_gelu=hardware.backend == "cpu",
         activation_checkpointing=False,
         compile=has_triton and flops >= COMPILE_FROM_FLOPS,
     )

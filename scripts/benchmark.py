@@ -12,14 +12,14 @@ from common.config import PRESETS
 from common.errors import UserError, clear_errors
 from common.storage import write_text
 
-PARTS = ("throughput", "sampling", "quality", "tokenising", "faults")
+PARTS = ("throughput", "sampling", "quality", "precisions", "tokenising", "faults")
 
 
 def build_parser() -> Parser:
     parser = Parser(__doc__)
     add = parser.add_argument_group("general").add_argument
     add("--parts", nargs="+", choices=PARTS, help="(default: the first two; with --data, three)")
-    add("--data", nargs="+", metavar="PATH", help="the text for quality and tokenising")
+    add("--data", nargs="+", metavar="PATH", help="the text for quality, precisions, tokenising")
     add("--out", type=Path, metavar="FILE", help="for the JSON (default: a new file under runs/)")
     add = parser.add_argument_group("throughput").add_argument
     add("--preset", nargs="+", choices=PRESETS, default=["small", "124m"], help="model sizes")
@@ -46,7 +46,7 @@ def main() -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
 
     # torch loads only now, so that --help and a wrong flag answer at once.
-    from bench import faults, quality, sampling, throughput, tokenising
+    from bench import curves, faults, quality, sampling, throughput, tokenising
     from common.precision import choose_precision, detect_hardware, select_device
     from common.report import versions
 
@@ -66,6 +66,7 @@ def main() -> None:
         ],
         "sampling": lambda: sampling.compare_sampling(args.rounds, precision, device),
         "quality": lambda: quality.time_to_quality(args),
+        "precisions": lambda: curves.compare_precisions(args, out.with_suffix(".png")),
         "tokenising": lambda: tokenising.measure_tokenising(args.megabytes, args.data),
         "faults": lambda: faults.fault_runs(args.kills),
     }

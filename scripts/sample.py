@@ -38,9 +38,7 @@ def main() -> None:
 
     device, note = select_device(args.device)
     precision = inference_precision(device, args.precision)
-    model, tokenizer = open_model(
-        args.model, precision, device, args.n_heads, args.tokenizer, for_sampling=True
-    )
+    model, tokenizer = open_model(args.model, precision, device, args.n_heads, args.tokenizer)
     window = model.cfg.context_length
     if len(args.prompt) > 100 * window or len(tokenizer.encode(args.prompt)) > window:
         note += f" The model sees only the prompt's last {window} tokens."

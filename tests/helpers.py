@@ -1,0 +1,142 @@
+"""Ways to start the scripts, and small models and texts to give them."""
+
+import contextlib
+import io
+import os
+import random
+import runpy
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from bench.launch import DDP, ORIG, ROOT, TUNED, command
+from common.checkpoint import load_checkpoint
+from common.config import ModelConfig
+from common.metrics import read_metrics
+from common.model import GPTModel
+from common.precision import PrecisionError, choose_precision, detect_hardware, select_device
+
+__all__ = ["DDP", "ORIG", "ROOT", "TUNED", "command"]
+
+SCRIPTS = ROOT / "scripts"
+CPU = torch.device("cpu")
+SMALL = ModelConfig(vocab_size=257, context_length=16, emb_dim=32, n_heads=2, n_layers=2)
+BRIEF = ["--device", "cpu", "--precision", "fp32", "--eval-tokens", 128, "--sample-tokens", 0]
+QUICK = [*BRIEF, "--tokenizer", "bytes", "--context-length", 16, "--batch-size", 4]
+posix_only = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals and limits")
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    def ok(self):
+        assert self.code == 0, self.out + self.err
+        return self
+
+    def refused(self, *words):
+        """One message that has all these words, and no traceback of ours."""
+        assert self.code != 0
+        messages = [line for line in self.err.splitlines() if line.startswith("error: ")]
+        assert len(messages) == 1, self.err
+        assert all(str(word) in messages[0] for word in words), messages[0]
+        assert f'File "{ROOT / "common"}' not in self.err
+        return self
+
+
+def call(script, *flags):
+    """Run a script in this process, which saves importing torch again."""
+    out, err, code = io.StringIO(), io.StringIO(), 0
+    with (
+        mock.patch.object(sys, "argv", [str(word) for word in (script, *flags)]),
+        mock.patch.object(sys, "path", list(sys.path)),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        try:
+            runpy.run_path(str(script), run_name="__main__")
+        except SystemExit as stop:
+            code = stop.code
+    return Result(code, out.getvalue(), err.getvalue())
+
+
+def start(words, env=None, **options):
+    return subprocess.Popen(
+        [str(word) for word in words],
+        env=os.environ | (env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+        errors="replace",
+        **options,
+    )
+
+
+def finish(process):
+    try:
+        out, err = process.communicate(timeout=420)
+    finally:
+        process.kill()
+    return Result(process.returncode, out, err)
+
+
+def spawn(script, *flags, ranks=1, **options):
+    """Run a script as a user would, in a process of its own."""
+    return finish(start([*command(script, ranks), *flags], **options))
+
+
+def wait_for_step(folder, step, process):
+    deadline = time.monotonic() + 180
+    while len(losses(folder)) < step:
+        assert process.poll() is None, finish(process)
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def losses(folder, kind="train_loss"):
+    return [line[kind] for line in read_metrics(Path(folder)) if kind in line]
+
+
+def saved(folder):
+    return load_checkpoint(Path(folder, "checkpoint.pt"))
+
+
+def assert_same_run(a, b):
+    ours, theirs = saved(a).weights, saved(b).weights
+    assert all(torch.equal(ours[name], theirs[name]) for name in theirs)
+    logs = [[line | {"train_seconds": 0} for line in read_metrics(Path(f))] for f in (a, b)]
+    assert logs[0] == logs[1]
+
+
+def write_story(path="story.txt", words=400, seed=0):
+    vocabulary = ["the", "cat", "sat", "on", "a", "mat", "and", "saw", "two", "dogs.\n"]
+    Path(path).write_bytes(" ".join(random.Random(seed).choices(vocabulary, k=words)).encode())
+    return path
+
+
+def random_weights(cfg=SMALL):
+    """No gain is 1 and no bias is 0, so that a swapped or dropped tensor shows."""
+    return {k: v + 0.1 * torch.randn_like(v) for k, v in GPTModel(cfg).weights().items()}
+
+
+def on_cpu(name):
+    return choose_precision(detect_hardware("cpu"), name)
+
+
+def working_device(name):
+    try:
+        return select_device(name)[0]
+    except PrecisionError as error:
+        pytest.skip(f"no working {name} device: {str(error).partition('. ')[0]}")
+
+
+def relative_error(ours, reference):
+    return float((ours.detach().double() - reference.detach()).norm() / reference.detach().norm())

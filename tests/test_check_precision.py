@@ -1,0 +1,73 @@
+"""The numerical probe, and the command built on it."""
+
+import json
+
+import pytest
+import torch
+
+from common import diagnosis, probe
+from common.cards import described_cards
+from common.probe import MANTISSA_BITS, mantissa_bits, matmul_in
+from helpers import CPU, QUICK, SCRIPTS, TUNED, call, on_cpu, working_device
+
+CHECK = SCRIPTS / "check_precision.py"
+
+
+def with_bits(bits, nearest=True):
+    """A matmul whose inputs keep only so many mantissa bits."""
+
+    def shorten(x):
+        dropped = 23 - bits
+        half = (1 << dropped) // 2 if nearest else 0
+        return ((x.view(torch.int32) + half) >> dropped << dropped).view(torch.float32)
+
+    return lambda a, b: shorten(a) @ shorten(b)
+
+
+@pytest.mark.parametrize("nearest", [True, False])
+@pytest.mark.parametrize("bits", [2, 7, 10, 16, 22, 23])
+def test_the_probe_finds_how_far_inputs_were_rounded(bits, nearest):
+    assert mantissa_bits(with_bits(bits, nearest), CPU) == bits
+
+
+@pytest.mark.parametrize("name", ["fp32", "bf16", "fp16", "fp8"])
+def test_the_probe_on_real_formats(name):
+    assert mantissa_bits(matmul_in(on_cpu(name)), CPU) == MANTISSA_BITS[name]
+
+
+def test_training_says_when_fp32_is_not_fp32(monkeypatch):
+    assert "mantissa" not in call(TUNED, *QUICK, "--dry-run").ok().out
+    monkeypatch.setattr(probe, "matmul_in", lambda *args: with_bits(10))
+    assert "kept only 10 of 23 mantissa bits" in call(TUNED, *QUICK, "--dry-run").ok().out
+
+
+@pytest.mark.parametrize("device", ["cpu", "mps", "cuda"])
+def test_the_json_report(device):
+    working_device(device)
+    result = json.loads(call(CHECK, "--device", device, "--json").ok().out)
+    assert result["ok"] and result["measured"]
+    errors = [result["precisions"][name]["error_against_fp64"] for name in ("fp32", "fp16", "bf16")]
+    assert errors == sorted(errors) and 0 < errors[0] < 1e-6
+    assert {entry["phase"] for entry in result["audit"]} == {"forward", "backward"}
+
+
+@pytest.mark.parametrize("name", ["fp32", "bf16", "fp16", "fp8"])
+def test_a_sound_step_passes_at_every_precision(name):
+    assert diagnosis.check_step(on_cpu(name), CPU)["ok"]
+
+
+def test_a_silently_wrong_kernel_exits_non_zero(monkeypatch):
+    attention = torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(
+        torch.nn.functional, "scaled_dot_product_attention", lambda *qkv, **_: attention(*qkv)
+    )
+    assert "MISMATCH" in call(CHECK, "--device", "cpu").refused("does not compute").out
+
+
+def test_simulation_is_marked_as_not_measured():
+    for card in described_cards():
+        assert "not measured" in call(CHECK, "--simulate", card).ok().out
+    t4 = json.loads(call(CHECK, "--simulate", "t4", "--json").ok().out)
+    assert (t4["precision"], t4["loss_scaling"], t4["measured"]) == ("fp16", True, False)
+    call(CHECK, "--simulate", "T5").refused("T4")
+    call(CHECK, "--simulate", "T4", "--precision", "fp8").refused("capability 8.9")

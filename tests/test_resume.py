@@ -1,0 +1,265 @@
+"""Checkpoints, stopping, faults and several machines."""
+
+import shlex
+import shutil
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from bench.faults import fault_run
+from common.metrics import read_metrics, read_summary
+from common.model import GPTModel
+from common.runlog import Run
+from helpers import (
+    DDP,
+    ORIG,
+    QUICK,
+    ROOT,
+    TUNED,
+    assert_same_run,
+    call,
+    command,
+    finish,
+    losses,
+    posix_only,
+    saved,
+    spawn,
+    start,
+    wait_for_step,
+    write_story,
+)
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+
+
+def crash_after(step, script, *flags):
+    end_step = Run.end_step
+
+    def crashing(run, loss):
+        end_step(run, loss)
+        if run.step == step:
+            sys.exit(9)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Run, "end_step", crashing)
+        assert call(script, *flags).code == 9
+
+
+@pytest.mark.parametrize(
+    ("script", "extra"),
+    [
+        (ORIG, []),
+        (TUNED, ["--micro-batch-size", 2]),
+        (TUNED, ["--precision", "fp16", "--context-length", 8]),
+        (TUNED, ["--optimizer", "muon"]),
+        (TUNED, ["--precision", "fp8", "--micro-batch-size", 2]),
+    ],
+    ids=["00", "accumulation", "fp16", "muon", "fp8"],
+)
+def test_resume_is_bit_identical(script, extra):
+    flags = [*QUICK, *extra, "--data", write_story(words=40), "--dropout", 0.1, "--steps", 7]
+    flags += ["--save-every", 3, "--eval-every", 2, "--resume"]
+    call(script, *flags, "--out", "unbroken").ok()
+    crash_after(5, script, *flags, "--out", "run")
+    with Path("run/metrics.jsonl").open("a") as log:
+        log.write('{"step": 6, "tok')
+    assert "Resuming after step 3" in call(script, *flags, "--out", "run").ok().out
+    assert_same_run("run", "unbroken")
+    assert saved("run").scaler == saved("unbroken").scaler
+
+
+def test_a_finished_run_is_kept_and_can_be_extended():
+    flags = [*QUICK, "--steps", 2, "--out", "run"]
+    call(TUNED, *flags).ok()
+    shutil.copytree("run", "copy")
+    call(TUNED, *flags).refused("already holds a run", "--resume")
+    call(TUNED, *flags, "--resume").ok()
+    assert_same_run("run", "copy")
+    call(TUNED, "--device", "cpu", "--out", "run", "--resume", "--steps", 4).ok()
+    assert losses("run")[:2] == losses("copy") and read_summary(Path("run"))["steps"] == 4
+
+
+def test_changes_are_refused_by_name():
+    flags = [*QUICK, "--data", write_story(), "--steps", 2, "--out", "run", "--resume"]
+    call(TUNED, *flags).ok()
+    before = {path: path.read_bytes() for path in Path("run").glob("[!.]*")}
+    call(TUNED, *flags, "--preset", "small").refused("--preset was tiny and is now small")
+    call(TUNED, *flags, "--context-length", 8, "--seed", 1).refused("--context-length", "--seed")
+    call(TUNED, *flags, "--tokenizer", "gpt2").refused("--tokenizer was bytes")
+    call(TUNED, *flags, "--steps", 1).refused("already at step 2")
+    call(ORIG, *flags).refused("--recipe")
+    write_story(seed=1)
+    call(TUNED, *flags).refused("data has changed")
+    assert before == {path: path.read_bytes() for path in before}
+
+
+@pytest.mark.parametrize("damage", ["truncated", "one bit", "empty", "future"])
+def test_a_bad_checkpoint_is_named_and_left(damage):
+    flags = [*QUICK, "--steps", 1, "--out", "run", "--resume"]
+    call(TUNED, *flags).ok()
+    path = Path("run/checkpoint.pt")
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    if damage == "future":
+        torch.save(torch.load(path, weights_only=True) | {"format_version": 2}, path)
+    else:
+        path.write_bytes({"truncated": data[:9999], "one bit": data, "empty": b""}[damage])
+    before = path.read_bytes()
+    call(TUNED, *flags).refused("checkpoint.pt", "Upgrade" if damage == "future" else "damaged")
+    assert path.read_bytes() == before
+
+
+def test_a_run_folder_of_format_1_still_resumes():
+    shutil.copytree(ROOT / "tests" / "formats" / "v1", "v1")
+    flags = ["--device", "cpu", "--precision", "fp32", "--data", write_story(), "--resume"]
+    call(TUNED, *flags, "--out", "v1/run", "--steps", 4).ok()
+    assert losses("v1/run") == pytest.approx(losses("v1/unbroken"), abs=1e-4)
+
+
+def test_a_non_finite_loss_stops_the_run_and_spares_the_checkpoint():
+    flags = [*QUICK, "--save-every", 1, "--out", "run", "--resume"]
+    call(TUNED, *flags, "--steps", 2).ok()
+    good = Path("run/checkpoint.pt").read_bytes()
+    call(TUNED, *flags, "--steps", 9, "--lr", 1e30).refused("not finite after step 3", "--lr")
+    call(TUNED, *flags, "--steps", 9, "--lr", 1e30, "--save-every", 0).refused("at step 4")
+    assert Path("run/checkpoint.pt").read_bytes() == good
+
+
+def test_the_weights_are_saved_before_the_last_evaluation(monkeypatch):
+    monkeypatch.setattr("common.runlog.evaluate", lambda *args: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        call(TUNED, *QUICK, "--steps", 2, "--eval-every", 0, "--out", "run")
+    assert saved("run").step == 2
+
+
+def test_by_default_the_clock_decides_when_to_save(monkeypatch):
+    monkeypatch.setattr("common.runlog.SAVE_SECONDS", 0)
+    crash_after(2, TUNED, *QUICK, "--out", "run")
+    assert saved("run").step == 2
+
+
+def test_running_out_of_memory_names_a_micro_batch_size(monkeypatch):
+    monkeypatch.setattr(GPTModel, "hidden", lambda *args: torch.empty(2**58))
+    call(TUNED, *QUICK).refused("Out of memory", "--micro-batch-size 2")
+
+
+@posix_only
+def test_a_failed_write_keeps_the_last_checkpoint():
+    import resource
+
+    flags = [*QUICK, "--out", "run", "--resume"]
+    call(TUNED, *flags, "--steps", 1).ok()
+
+    def no_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))
+
+    spawn(TUNED, *flags, "--steps", 2, preexec_fn=no_room).refused("Could not write", "space")
+    assert saved("run").step == 1 and not list(Path("run").glob("*.partial"))
+
+
+@posix_only
+@pytest.mark.parametrize(("ranks", "stop"), [(1, signal.SIGINT), (3, signal.SIGTERM)])
+def test_a_signal_saves_and_prints_the_command_that_resumes(ranks, stop):
+    script = DDP if ranks > 1 else TUNED
+    flags = [*QUICK, "--batch-size", 6, "--micro-batch-size", 1, "--steps", 24, "--dropout", 0.1]
+    spawn(script, *flags, "--out", "unbroken", ranks=ranks).ok()
+    process = start([*command(script, ranks), *flags, "--out", "my run"])
+    wait_for_step("my run", 2, process)
+    process.send_signal(stop)
+    result = finish(process)
+    assert result.code != 0 and 2 <= saved("my run").step == len(losses("my run")) < 24
+    finish(start(shlex.split(result.out.partition("To continue:\n")[2]))).ok()
+    assert_same_run("my run", "unbroken")
+
+
+@posix_only
+def test_a_live_folder_is_not_shared_and_a_second_ctrl_c_stops_at_once():
+    flags = [*QUICK, "--batch-size", 128, "--steps", 9999, "--out", "run", "--resume"]
+    process = start([*command(TUNED), *flags])
+    wait_for_step("run", 1, process)
+    call(TUNED, *flags).refused("in use")
+    process.send_signal(signal.SIGINT)
+    while "second Ctrl-C" not in process.stderr.readline():
+        assert process.poll() is None
+    process.send_signal(signal.SIGINT)
+    assert finish(process).code == -signal.SIGINT
+
+
+def test_another_number_of_ranks_continues_on_the_same_data():
+    flags = [*QUICK, "--steps", 6, "--save-every", 3, "--optimizer", "muon", "--resume"]
+    call(TUNED, *flags, "--out", "unbroken").ok()
+    crash_after(4, TUNED, *flags, "--out", "run")
+    spawn(DDP, *flags, "--out", "run", ranks=2).ok()
+    assert losses("run") == pytest.approx(losses("unbroken"), abs=1e-4)
+
+
+def two_nodes(flags, folders=(".", ".")):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        launch = [
+            "--nnodes",
+            2,
+            "--master-addr",
+            "127.0.0.1",
+            "--master-port",
+            probe.getsockname()[1],
+        ]
+    return [
+        start([*TORCHRUN, *launch, "--node-rank", node, DDP, *QUICK, *flags], cwd=folder)
+        for node, folder in enumerate(folders)
+    ]
+
+
+def test_two_launchers_give_the_losses_of_one_process():
+    flags = ["--steps", 5, "--micro-batch-size", 1]
+    call(TUNED, *QUICK, *flags, "--out", "one").ok()
+    first, second = (finish(node).ok() for node in two_nodes([*flags, "--out", "two"]))
+    assert losses("two") == pytest.approx(losses("one"), abs=1e-4)
+    assert "Compute dtype" in first.out and not second.out
+
+
+@pytest.mark.parametrize(
+    ("seed", "words"), [(0, "--out must be on a disk"), (1, "differ in: data")]
+)
+def test_machines_that_do_not_share_a_disk_say_so(seed, words):
+    for folder, story in (("a", 0), ("b", seed)):
+        Path(folder).mkdir()
+        write_story(f"{folder}/story.txt", seed=story)
+    for node in two_nodes(["--data", "story.txt", "--out", "run"], "ab"):
+        finish(node).refused(words)
+
+
+@posix_only
+def test_a_dead_rank_ends_the_others_with_a_message():
+    first, second = two_nodes(["--steps", 9999, "--save-every", 2, "--out", "run"])
+    wait_for_step("run", 3, first)
+    psutil.Process(second.pid).children()[0].kill()
+    finish(second)
+    finish(first).refused("Lost contact", "--resume")
+    assert saved("run").step >= 2
+
+
+@posix_only
+def test_torchrun_restarts_a_killed_worker_and_nothing_is_lost():
+    flags = [*QUICK, "--steps", 40, "--save-every", 2, "--dropout", 0.1, "--resume"]
+    spawn(DDP, *flags, "--out", "unbroken", ranks=2).ok()
+    launch = [*command(DDP, 2)[:-1], "--max-restarts", 1]
+    process = start([*launch, DDP, *flags, "--out", "run"])
+    wait_for_step("run", 3, process)
+    psutil.Process(process.pid).children()[-1].kill()
+    assert "Resuming after step" in finish(process).ok().out
+    assert_same_run("run", "unbroken")
+    assert [line["step"] for line in read_metrics(Path("run")) if "tokens" in line] == [
+        *range(1, 41)
+    ]
+
+
+@posix_only
+def test_a_short_fault_run():
+    result = fault_run(kills=3, ranks=1)
+    assert result["kills"] >= 1 and result["same_weights"] and result["same_metrics"]

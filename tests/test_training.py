@@ -1,0 +1,261 @@
+"""The training scripts, from the outside."""
+
+import dataclasses
+import json
+import math
+import os
+import re
+import shutil
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import common.data
+import common.model
+import common.plan
+import common.runlog
+from common.metrics import read_metrics, read_summary
+from helpers import (
+    BRIEF,
+    DDP,
+    ORIG,
+    QUICK,
+    TUNED,
+    call,
+    losses,
+    posix_only,
+    saved,
+    spawn,
+    working_device,
+    write_story,
+)
+
+SMOKE = [(ORIG, "fp32")] + [(s, p) for s in (TUNED, DDP) for p in ("fp32", "bf16", "fp16")]
+
+
+@pytest.mark.parametrize("device", ["cpu", "mps", "cuda"])
+@pytest.mark.parametrize(("script", "precision"), SMOKE, ids=lambda v: getattr(v, "stem", v))
+def test_the_loss_falls(script, precision, device, tmp_path):
+    working_device(device)
+    flags = [*QUICK, "--device", device, "--precision", precision, "--steps", 12]
+    ranks = 2 if script == DDP and device == "cpu" else 1
+    result = spawn(script, *flags, "--out", tmp_path / "run", ranks=ranks, cwd=script.parent).ok()
+    before, *_, after = losses("run", "val_loss")
+    assert after < before - 1
+    assert result.out.count("Compute dtype") == 1
+    assert f"100.0% {precision}" in result.out
+
+
+def test_what_the_reader_sees_and_keeps():
+    flags = ["--steps", 3, "--batch-size", 4, "--micro-batch-size", 1, "--context-length", 8]
+    result = call(TUNED, *BRIEF, *flags, "--sample-tokens", 5, "--profile", "--tensorboard").ok()
+    [folder] = Path("runs").iterdir()
+    for text in ("tiny: 13,658,624 parameters", "tokens/s", "left", "Peak memory", "Every effort"):
+        assert text in result.out
+    assert "\r" not in result.out + result.err
+    steps = [(line["step"], line["tokens"]) for line in read_metrics(folder) if "tokens" in line]
+    assert steps == [(1, 32), (2, 64), (3, 96)]
+    assert losses(folder)[0] == pytest.approx(math.log(50257), abs=0.2)
+    summary = read_summary(folder)
+    assert summary["tokens_per_second"] == 96 / summary["train_seconds"]
+    assert summary["val_loss"] == losses(folder, "val_loss")[-1]
+    assert summary["peak_memory_bytes"] > 16 * summary["parameters"]
+    assert (folder / "loss.png").read_bytes().startswith(b"\x89PNG")
+    assert "Costliest operators" in result.out
+    assert json.loads((folder / "trace.json").read_bytes())["traceEvents"]
+
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("train_loss")
+    assert [event.value for event in events] == pytest.approx(losses(folder))
+
+
+@posix_only
+def test_a_terminal_gets_a_bar():
+    import fcntl
+    import pty
+    import termios
+
+    shown = []
+    words = [sys.executable, *map(str, [TUNED, *QUICK, "--steps", 3])]
+    leader, follower = pty.openpty()
+    fcntl.ioctl(follower, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
+    with subprocess.Popen(words, stdout=follower, stderr=follower):
+        os.close(follower)
+        while b"Written" not in b"".join(shown):
+            shown.append(os.read(leader, 4096))
+    os.close(leader)
+    assert re.search(rb"step 3/3 \|.+\| loss \d.+tokens/s.+left", b"".join(shown))
+
+
+def test_accumulation_and_ddp_train_the_same_problem():
+    flags = [*QUICK, "--steps", 8, "--eval-tokens", 16]  # two ranks, one validation window
+    call(TUNED, *flags, "--out", "one").ok()
+    call(TUNED, *flags, "--micro-batch-size", 1, "--out", "accumulated").ok()
+    call(DDP, *flags, "--out", "plain-python").ok()
+    spawn(DDP, *flags, "--micro-batch-size", 1, "--out", "ddp", ranks=2).ok()
+    for other in ("accumulated", "plain-python", "ddp"):
+        assert losses(other) == pytest.approx(losses("one"), abs=1e-4)
+        assert losses(other, "val_loss") == pytest.approx(losses("one", "val_loss"), abs=1e-4)
+        assert read_summary(Path(other))["tokens"] == 8 * 4 * 16
+
+
+def test_01_with_the_books_recipe_follows_00():
+    flags = [*QUICK, "--steps", 6, "--dropout", 0]
+    call(ORIG, *flags, "--out", "00").ok()
+    call(TUNED, *flags, "--recipe", "book", "--out", "01").ok()
+    assert losses("01") == pytest.approx(losses("00"), abs=1e-4)
+
+
+def test_watching_does_not_disturb_training():
+    flags = [*QUICK, "--steps", 5, "--dropout", 0.2]
+    call(TUNED, *flags, "--eval-every", 0, "--out", "quiet").ok()
+    call(TUNED, *flags, "--eval-every", 1, "--save-every", 1, "--out", "watched").ok()
+    assert losses("quiet") == losses("watched")
+    assert len(losses("quiet", "val_loss")) == 1
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_an_fp16_overflow_skips_the_step_and_lowers_the_scale(optimizer, monkeypatch):
+    flags = [*QUICK, "--precision", "fp16", "--optimizer", optimizer, "--warmup-steps", 0]
+    scaler = torch.amp.GradScaler
+    monkeypatch.setattr(torch.amp, "GradScaler", lambda *a, **k: scaler(*a, 2.0**40, **k))
+    call(TUNED, *flags, "--steps", 2, "--out", "run").ok()
+    assert saved("run").scaler["scale"] == 2.0**38
+    assert read_summary(Path("run"))["skipped_steps"] == 2
+    before, after = losses("run", "val_loss")
+    assert after == before
+
+
+def test_clipping_sees_unscaled_gradients(monkeypatch):
+    norms, clip = [], torch.nn.utils.clip_grad_norm_
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *a: norms.append(clip(*a)))
+    for precision in ("fp32", "fp16"):
+        call(TUNED, *QUICK, "--dry-run", "--precision", precision).ok()
+    assert norms[1].item() == pytest.approx(norms[0].item(), rel=0.01)
+
+
+def test_the_learning_rate_warms_up_and_decays(monkeypatch):
+    rates, step = [], torch.amp.GradScaler.step
+
+    def spy(scaler, optimizer):
+        rates.append(optimizer.param_groups[0]["lr"])
+        step(scaler, optimizer)
+
+    monkeypatch.setattr(torch.amp.GradScaler, "step", spy)
+    call(TUNED, *QUICK, "--steps", 5, "--warmup-steps", 2, "--lr", 0.001).ok()
+    assert rates == pytest.approx([0.0005, 0.001, 0.001, 0.00055, 0.0001])
+
+
+def test_an_ordinary_step_reads_nothing_back_from_the_device(monkeypatch):
+    """Meta tensors have no values, so any .item() or .cpu() in the update would raise."""
+
+    class Unobserved:
+        ended = 0
+
+        def __init__(self, plan, model, optimizer, scaler):
+            pass
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *error):
+            pass
+
+        def warm_up(self, forward):
+            pass
+
+        def steps(self):
+            return (1, 2)
+
+        def end_step(self, loss):
+            Unobserved.ended += loss.is_meta
+
+    zeros, meta = torch.zeros, torch.zeros(4, 16, dtype=torch.int64, device="meta")
+    to = torch.nn.Module.to
+    monkeypatch.setattr(common.runlog, "Run", Unobserved)
+    monkeypatch.setattr(common.model.GPTModel, "to", lambda model, _: to(model, "meta"))
+    monkeypatch.setattr(common.data.TrainingData, "micro_batches", lambda *_: [(meta, meta)] * 2)
+    monkeypatch.setattr(torch, "zeros", lambda *a, **k: zeros(*a, **k | {"device": "meta"}))
+    call(
+        TUNED,
+        *QUICK,
+        "--no-onednn",
+        "--no-fused-optimizer",
+        "--no-chunked-loss",
+        "--no-recompute-gelu",
+    ).ok()
+    assert Unobserved.ended == 2
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_compiled_ddp_matches_eager_and_never_recompiles():
+    flags = [*QUICK, "--steps", 4, "--eval-every", 2, "--micro-batch-size", 1]
+    call(TUNED, *flags, "--out", "eager").ok()
+    logs = {"TORCH_LOGS": "recompiles,graph_breaks"}
+    result = spawn(DDP, *flags, "--compile", "--out", "compiled", ranks=2, env=logs).ok()
+    assert losses("compiled") == pytest.approx(losses("eager"), abs=1e-4)
+    assert not re.search(r"Recompiling function \w+ in \S*common|common\S+model\.py", result.err)
+    assert "compiling" in read_summary(Path("compiled"))["other_seconds"]
+    assert not any("_orig_mod" in name or "module" in name for name in saved("compiled").weights)
+
+
+def test_without_a_compiler(monkeypatch):
+    broken = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(Path("empty").resolve())}
+    spawn(TUNED, *QUICK, "--dry-run", "--compile", env=broken).refused("compiler", "--no-compile")
+
+    defaults = common.plan.default_speedups
+    monkeypatch.setattr(
+        common.plan, "default_speedups", lambda *a: dataclasses.replace(defaults(*a), compile=True)
+    )
+    monkeypatch.setattr("common.speedups.why_compile_fails", lambda device: "no Triton")
+    assert (
+        "off: a trial compilation failed (no Triton)" in call(TUNED, *QUICK, "--dry-run").ok().out
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--steps", 0], ["--steps", "at least 1"]),
+        (["--lr", "nan"], ["--lr"]),
+        (["--dropout", 1], ["--dropout", "below 1"]),
+        (["--steps", 2, "--epochs", 1, "--resume"], ["not both", "--out"]),
+        (["--micro-batch-size", 3], ["does not divide", "1, 2 or 4"]),
+        (["--precision", "tf32"], ["no TF32"]),
+        (["--device", "gpu"], ["Unknown device"]),
+        (["--device", "cuda:99"], ["not available"]),
+        (["--pin-memory"], ["cannot act here"]),
+        (["--encoding", "hex"], ["not a text encoding"]),
+        (["--tokenizer", "nowhere"], ["vocab.json"]),
+        (["--preset", "1558m", "--context-length", 500_000], ["GB of memory", "smaller"]),
+        (["--stepz", 1], ["--stepz"]),
+    ],
+)
+def test_mistakes_are_refused_before_any_work(flags, words):
+    call(TUNED, *QUICK, "--data", "not-even-read.txt", *flags).refused(*words)
+    assert not Path("runs").exists()
+
+
+def test_two_ranks_report_a_mistake_once():
+    spawn(DDP, *QUICK, "--batch-size", 3, ranks=2).refused("--batch-size 4")
+    spawn(TUNED, *QUICK, ranks=2).refused("02_opt_multi_gpu_ddp.py")
+
+
+def test_short_texts():
+    write_story(words=20)
+    size = Path("story.txt").stat().st_size
+    call(TUNED, *QUICK, "--data", "story.txt", "--context-length", 128).refused(size, "needs 144")
+    call(TUNED, *QUICK, "--data", "story.txt", "--epochs", 2, "--out", "run").ok()
+    assert size // 10 < 16 and math.isfinite(read_summary(Path("run"))["val_loss"])
+
+
+def test_a_target_loss_ends_the_run_and_keeps_its_weights():
+    call(TUNED, *QUICK, "--steps", 50, "--eval-every", 2, "--target-loss", 5, "--out", "run").ok()
+    *earlier, last = losses("run", "val_loss")
+    assert last <= 5 < min(earlier)
+    assert saved("run").step == len(losses("run")) < 50
