@@ -16,7 +16,7 @@ Matmul = Callable[[Tensor, Tensor], Tensor]
 
 CPU_CHUNK_TOKENS = 512  # fewer make the matmuls slow; more take memory
 GPU_CHUNK_TOKENS = 4096
-CPU_TILE = 6288  # an eighth of the padded vocabulary
+CPU_TILE = 2096  # rows of the vocabulary; 24 of these make 50,304
 
 
 def chunked_cross_entropy(

@@ -31,7 +31,7 @@ def build_parser() -> Parser:
     add = parser.add_argument_group("quality").add_argument
     add("--seeds", type=whole(1), default=3, help="runs of each recipe")
     add("--book-steps", type=whole(1), default=400, help="the steps of 00 that set the target")
-    add("--book-lr", nargs="*", type=positive, default=[4e-3], help="tuned rates for 00")
+    add("--book-lr", nargs="*", type=positive, default=[6e-3], help="tuned rates for 00")
     add = parser.add_argument_group("tokenising and faults").add_argument
     add("--megabytes", nargs="+", type=whole(1), default=[100, 1000], help="corpus sizes")
     add("--kills", type=whole(2), default=50, help="half on one rank, half on two")
