@@ -9,7 +9,7 @@ import torch
 
 from common.config import PRESETS, Speedups
 from common.errors import UserError
-from common.memory import gigabytes
+from common.memory import gigabytes, total_bytes
 from common.options import flag
 from common.plot import new_axes, save_chart
 from common.precision import Hardware, PrecisionError, choose_precision
@@ -99,7 +99,9 @@ def as_words(flags: Flags) -> list[str]:
 
 
 def climb_ladder(hardware: Hardware, device: torch.device, args: Namespace) -> None:
-    args.preset = args.preset or ("124m" if hardware.is_gpu else "tiny")
+    if not args.preset:  # the book's recipe needs about 14 GB at 124m
+        args.preset = "124m" if total_bytes(device) > 14e9 else "small"
+        args.preset = args.preset if hardware.is_gpu else "tiny"
     args.batch = args.batch_size or (4 if PRESETS[args.preset].context_length > 128 else 8)
     args.steps = args.steps or (30 if hardware.is_gpu else 6)
     shared = [*TIMING_ONLY, "--recipe", "book", "--dropout", 0, "--preset", args.preset]

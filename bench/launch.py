@@ -21,9 +21,13 @@ TIMING_ONLY = ("--eval-every", "0", "--eval-tokens", "1", "--no-save", "--sample
 WARM_UP_STEPS = 1  # after a first pass that is not timed at all; it allocates AdamW's state
 
 
+def local_launch(ranks: int) -> list[str]:
+    """torchrun's options for this machine alone, whether or not its host name resolves."""
+    return ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", str(ranks)]
+
+
 def command(script: Path, ranks: int = 1) -> list[str]:
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    launcher = [*torchrun, "--nproc-per-node", str(ranks)] if ranks > 1 else []
+    launcher = ["-m", "torch.distributed.run", *local_launch(ranks)] if ranks > 1 else []
     return [sys.executable, *launcher, str(script)]
 
 

@@ -28,7 +28,7 @@ print(len(load_corpus(sys.argv[2:], None, load_tokenizer("gpt2")).tokens))"""
 def measure_tokenising(megabytes: Sequence[int], data: Sequence[str] | None) -> list[dict]:
     sources = find_sources(data or [])[0]
     text = "".join(read_corpus(sources, None, int, int)) or builtin_text()
-    results = []
+    results: list[dict] = []
     for size in megabytes:
         with tempfile.TemporaryDirectory() as folder:
             progress(f"tokenising {size:,} MB")

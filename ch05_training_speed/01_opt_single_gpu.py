@@ -39,8 +39,7 @@ def train(args: Namespace, world: World) -> None:
     scaler = torch.amp.GradScaler(device.type, enabled=precision.loss_scaling)
 
     # Training goes through `forward`. The plain `model` is what is evaluated and saved.
-    wrapped = model
-    forward = torch.compile(wrapped, dynamic=False) if cfg.speedups.compile else wrapped
+    forward = torch.compile(model, dynamic=False) if cfg.speedups.compile else model
 
     with Run(plan, model, optimizer, scaler) as run:
         run.warm_up(forward)

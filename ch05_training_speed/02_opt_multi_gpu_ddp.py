@@ -42,9 +42,9 @@ def train(args: Namespace, world: World) -> None:
     # Training goes through `forward`. The plain `model` is what is evaluated and saved.
     # DDP: averages each bucket of gradients over the ranks while backward computes the next.
     # Gradients that are views of the buckets need no second copy. DDP cannot run on MPS.
-    use_ddp = device.type != "mps"
-    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True) if use_ddp else model
-    forward = torch.compile(wrapped, dynamic=False) if cfg.speedups.compile else wrapped
+    can_wrap = device.type != "mps"
+    ddp = DistributedDataParallel(model, gradient_as_bucket_view=True) if can_wrap else None
+    forward = torch.compile(ddp or model, dynamic=False) if cfg.speedups.compile else ddp or model
 
     with Run(plan, model, optimizer, scaler) as run:
         run.warm_up(forward)
@@ -58,8 +58,8 @@ def train(args: Namespace, world: World) -> None:
             step_loss = torch.zeros((), device=device)
             for inputs, targets in micro_batches:  # each (micro_batch_size, context_length)
                 # DDP: communicate on the last pass only. no_sync must cover forward too.
-                hold_back = use_ddp and inputs is not micro_batches[-1][0]
-                with wrapped.no_sync() if hold_back else nullcontext():
+                is_last = inputs is micro_batches[-1][0]
+                with ddp.no_sync() if ddp and not is_last else nullcontext():
                     with precision.autocast():
                         loss = forward(inputs, targets) / len(micro_batches)
                     scaler.scale(loss).backward()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .config import ModelConfig, RunConfig, Speedups
-from .errors import UserError, first_line
+from .errors import UserError, first_line, is_out_of_memory
 from .model import State
 from .storage import atomic_write
 from .tokenizer import Tokenizer
@@ -31,7 +31,7 @@ class Checkpoint:
     data_fingerprint: str
     corpus_tokens: int
     weights: State
-    optimizer: dict
+    optimizer: dict  # its state for each parameter, by name: 00 and 01 group them differently
     scaler: dict
 
 
@@ -82,9 +82,9 @@ def load_torch_file(path: Path) -> Any:
                 if archive.testzip():  # torch.save writes checksums that torch.load ignores
                     raise ValueError("a checksum does not match")
         return torch.load(path, map_location="cpu", weights_only=True)
-    except (PermissionError, MemoryError):
-        raise
     except Exception as error:  # a broken archive or pickle can raise nearly anything
+        if isinstance(error, PermissionError) or is_out_of_memory(error):
+            raise
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise UserError(
                 f"{path} holds pickled Python objects, and loading them would run their code. "

@@ -94,6 +94,7 @@ class RunConfig:
     batch_size: int
     micro_batch_size: int
     steps: int
+    dry_run: bool
     seed: int
     recipe: str
     optimizer: str

@@ -33,7 +33,7 @@ def simulate(hardware: Hardware, request: str) -> dict:
 def diagnose(device_request: str, request: str) -> dict:
     device, note = select_device(device_request)
     precision = choose_precision(detect_hardware(device), request)
-    result = _decisions(precision) | {"measured": True}
+    result: dict = _decisions(precision) | {"measured": True}
     for name, entry in result["precisions"].items():
         if entry["support"] != "unavailable":
             entry |= _measure(choose_precision(precision.hardware, name), device)

@@ -1,6 +1,8 @@
 """The processes of a run. One process is simply rank 0 of 1, so callers need no branches."""
 
 import os
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .errors import UserError
+from .errors import UserError, first_line
 from .precision import select_device
 
 T = TypeVar("T")
@@ -75,18 +77,29 @@ def process_group(device_request: str, timeout_seconds: float = 600) -> Iterator
     launched = "LOCAL_RANK" in os.environ
     rank, size = (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if launched else (0, 1)
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+    count = torch.accelerator.device_count() if device_request != "cpu" else 0
+    if 0 < local_rank < count:  # first of all, or every rank would try out GPU 0
+        torch.accelerator.set_device_index(local_rank)
     device, note = select_device(device_request)
+    if device.type == "cpu" and count and size > 1:  # one rank must not fall back alone
+        raise UserError(note.removeprefix("Using the CPU. ") or "No usable GPU. Add --device cpu.")
     if device.type == "mps" and size == 1:  # DDP cannot wrap a model there, even alone
         yield World(device, note="DDP does not support MPS: training as one plain process")
         return
-    count = 0 if device.type == "cpu" else torch.accelerator.device_count()
-    device, idle = place_rank(device, int(os.environ.get("LOCAL_RANK", "0")), local_size, count)
+    device, idle = place_rank(device, local_rank, local_size, count)
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
     timeout = timedelta(seconds=timeout_seconds)
-    store: dist.Store = dist.HashStore() if not launched and os.name != "nt" else _store(timeout)
     backend = backend_for(device)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    try:
+        store = _fresh_store(timeout) if launched else _private_store()
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    except RuntimeError as error:
+        raise UserError(
+            f"The ranks could not connect ({first_line(error)}). Check that every machine was "
+            "started and can reach the others. On one machine, try --local-addr 127.0.0.1."
+        ) from None
     yield World(device, rank, size, local_size, note or idle)
     dist.destroy_process_group()  # not after an error: it could wait for a rank that is dead
 
@@ -118,12 +131,33 @@ def backend_for(device: torch.device) -> str:
     """Gradients travel by the GPUs' own library. Bookkeeping goes by gloo, off the GPUs."""
     if device.type == "cuda" and dist.is_nccl_available():
         return "cpu:gloo,cuda:nccl"
+    if device.type == "xpu" and not dist.is_xccl_available():
+        raise UserError("This build of torch has no XCCL, which DDP needs on Intel GPUs. Use 01.")
     return "cpu:gloo,xpu:xccl" if device.type == "xpu" else "gloo"  # Windows has no NCCL
 
 
-def _store(timeout: timedelta) -> dist.Store:
-    if "LOCAL_RANK" not in os.environ:  # Windows has no HashStore
-        return dist.TCPStore("127.0.0.1", 0, 1, is_master=True, use_libuv=False)
-    store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
-    # torchrun's store outlives a restart, and still holds the addresses of the dead ranks.
-    return dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+def _private_store() -> dist.Store:
+    if hasattr(dist, "HashStore"):
+        return dist.HashStore()
+    return dist.TCPStore("127.0.0.1", 0, 1, is_master=True, use_libuv=False)  # Windows
+
+
+def _fresh_store(timeout: timedelta) -> dist.Store:
+    """torchrun's store outlives a restart, and still holds the addresses of the dead ranks.
+
+    So the ranks agree on a new prefix: each asks under a new name, and rank 0 answers.
+    """
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    name = uuid.uuid4().hex
+    store.set(f"asks/{rank}", name)
+    deadline = time.monotonic() + timeout.total_seconds()
+    while rank == 0 and store.add(f"{name}/answered", 0) < size - 1:
+        for other in range(1, size):
+            store.set(f"answer/{store.get(f'asks/{other}').decode()}", name)
+        if time.monotonic() > deadline:
+            raise RuntimeError("a rank did not start in time")
+        time.sleep(0.01)
+    if rank != 0:
+        name = store.get(f"answer/{name}").decode()
+        store.add(f"{name}/answered", 1)
+    return dist.PrefixStore(name, store)

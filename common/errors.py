@@ -22,7 +22,7 @@ def clear_errors() -> Iterator[None]:
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # the reader of our output, such as `head`, has left
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        silence_stdout()
         sys.exit(141)
     except Exception as error:
         message = _explain(error)
@@ -31,6 +31,10 @@ def clear_errors() -> Iterator[None]:
         if _first_rank_to_fail():
             print(f"error: {message}", file=sys.stderr, flush=True)
         sys.exit(1)
+
+
+def silence_stdout() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -54,7 +58,7 @@ def _explain(error: Exception) -> str | None:
     if "DistError" in kinds or (isinstance(error, RuntimeError) and "gloo" in str(error)):
         return (
             f"Lost contact with another rank ({first_line(error)}). It died, hung or cannot be "
-            "reached: see its output. The last checkpoint is whole; add --resume to go on."
+            "reached: see its output. Add --resume to go on from the last checkpoint."
         )
     if isinstance(error, OSError) and error.strerror:
         place = f" at {error.filename}" if error.filename else ""

@@ -12,7 +12,7 @@ from .matmul import OneDNNLinear
 
 
 class LayerNorm(nn.LayerNorm):
-    """Seven passes over the activations, where nn.LayerNorm's kernel makes one."""
+    """Many passes over the activations, where nn.LayerNorm's kernel makes one."""
 
     def forward(self, x: Tensor) -> Tensor:
         centred = x - x.mean(-1, keepdim=True)

@@ -17,6 +17,9 @@ Matmul = Callable[[Tensor, Tensor], Tensor]
 CPU_CHUNK_TOKENS = 512  # fewer make the matmuls slow; more take memory
 GPU_CHUNK_TOKENS = 4096
 CPU_TILE = 2096  # rows of the vocabulary; 24 of these make 50,304
+# The gradients are made before the loss scaler has its say, so fp16 needs a scale of its own to
+# keep probabilities near 1 / 50,257 from underflowing.
+FP16_LIFT = 256.0
 
 
 def chunked_cross_entropy(
@@ -53,32 +56,24 @@ class _ChunkedLoss(torch.autograd.Function):
         size = CPU_TILE if hidden.is_cpu and not torch.compiler.is_compiling() else len(weight)
         w_tiles = [w.to(dtype) for w in weight.split(size)]  # each (tile, emb_dim)
         grad_weight = torch.zeros_like(weight)
-        # The matmuls below give (emb_dim, tile) fastest. Add up that way round, and turn once.
-        sums = [
-            grad_weight[i : i + size].view(weight.shape[1], -1) for i in range(0, len(weight), size)
-        ]
+        # The matmuls are fastest giving (emb_dim, tile): add up that way round, and turn once.
+        turned = [grad_weight[i : i + size] for i in range(0, len(weight), size)]
+        turned = [tile.view(weight.shape[1], -1) for tile in turned]
+
         losses, grad_hidden = [], []
         for x, y in zip(hidden.to(dtype).split(chunk), targets.split(chunk), strict=True):
             loss, tiles, shares = _softmax_of_wrong_tokens(x, y, w_tiles, vocab_size, matmul)
-            shrink = _fp16_headroom(x) if dtype == torch.float16 else hidden.new_ones(())
-            x_t, grad_x = x.T.contiguous(), hidden.new_zeros(x.shape)
-            for w, share, total in zip(w_tiles, shares, sums, strict=True):
-                tile = tiles.pop(0)  # times `share`, these are the softmax: (chunk, tile)
-                grad_x.addcmul_(matmul(tile, w), share[:, None] / _lift(dtype))
-                scaled = (x_t * (share * shrink)).to(dtype)  # cheaper than scaling the tile
-                total.addcdiv_(matmul(scaled, tile), shrink * _lift(dtype))
             losses.append(loss)
-            grad_hidden.append(grad_x)
-        for total in sums:
-            total.view(-1, len(total)).copy_(total.T.contiguous())
+            grad_hidden.append(_push_back(tiles, shares, x, w_tiles, turned, matmul))
+        for tile in turned:
+            tile.view(-1, len(tile)).copy_(tile.T.contiguous())
 
-        # The target's own column of softmax - one_hot is its probability minus 1.
+        # That leaves the targets' own entries of softmax - one_hot: their probability minus 1.
         loss = torch.cat(losses)
         at_target = torch.expm1(-loss)[:, None]
         grad_weight.index_add_(0, targets, at_target * hidden.to(dtype))
-        ctx.save_for_backward(
-            torch.cat(grad_hidden) + at_target * weight[targets].to(dtype), grad_weight
-        )
+        from_targets = at_target * weight[targets].to(dtype)
+        ctx.save_for_backward(torch.cat(grad_hidden) + from_targets, grad_weight)
         return loss.mean()
 
     @staticmethod
@@ -93,9 +88,10 @@ class _ChunkedLoss(torch.autograd.Function):
 def _softmax_of_wrong_tokens(
     x: Tensor, y: Tensor, w_tiles: list[Tensor], vocab_size: int, matmul: Matmul
 ) -> tuple[Tensor, list[Tensor], Tensor]:
-    """Each token's loss; each tile's own softmax, less the target; and its share of the whole."""
+    """Each token's loss, and the softmax with 0 at the targets, as `tiles[i] * shares[i]`."""
     wide = torch.promote_types(x.dtype, torch.float32)
     never = torch.finfo(wide).min  # a logit whose probability is 0
+    lift = FP16_LIFT if x.dtype == torch.float16 else 1
     target_logit = x.new_zeros((len(x), 1), dtype=wide)
     tiles, peaks, tops, start = [], [], [], 0
     for w in w_tiles:
@@ -104,27 +100,37 @@ def _softmax_of_wrong_tokens(
         is_here, picked = column == y[:, None] - start, logits.gather(1, column)
         target_logit = picked.where(is_here, target_logit)
         logits.scatter_(1, column, picked.masked_fill(is_here, never))
-        logits[:, vocab_size - start :] = never  # padding
+        logits[:, max(vocab_size - start, 0) :] = never  # padding
         peaks.append(logits.amax(1))
-        softmax = torch.softmax(logits, 1, out=logits)
-        tops.append(softmax.amax(1))  # exp(peak) / sum(exp(logits)), which cannot underflow
-        tiles.append(
-            (softmax.mul_(_lift(x.dtype)) if x.dtype == torch.float16 else softmax).to(x.dtype)
-        )
+        softmax = torch.softmax(logits, 1, out=logits)  # of this tile alone
+        tops.append(softmax.amax(1))  # the largest probability cannot underflow
+        tiles.append((softmax if lift == 1 else softmax.mul_(lift)).to(x.dtype))
         start += len(w)
-    # Log of each tile's probability over the target's, (tiles, chunk), and 0 for the target.
-    odds = torch.stack(peaks) - target_logit.T - torch.stack(tops).log()
-    odds = torch.cat([odds, torch.zeros_like(target_logit.T)])
-    return odds.logsumexp(0), tiles, odds.softmax(0)[:-1]
+    # peak - log(top) is a tile's logsumexp. Measured from the target's logit, the target has 0.
+    log_odds = torch.stack(peaks) - target_logit.T - torch.stack(tops).log()  # (tiles, chunk)
+    log_odds = torch.cat([log_odds, torch.zeros_like(target_logit.T)])
+    return log_odds.logsumexp(0), tiles, log_odds.softmax(0)[:-1] / lift
 
 
-def _lift(dtype: torch.dtype) -> float:
-    """The gradients are made before the loss scaler has its say, so fp16 needs a scale of its own
-    to keep probabilities near 1 / 50,257 from underflowing."""
-    return 256.0 if dtype == torch.float16 else 1.0
+def _push_back(
+    tiles: list[Tensor],
+    shares: Tensor,
+    x: Tensor,
+    w_tiles: list[Tensor],
+    grad_w_tiles: list[Tensor],
+    matmul: Matmul,
+) -> Tensor:
+    """A linear layer's backward pass, tile by tile. Adds to grad_w_tiles, and returns x's."""
+    scale = _fp16_scale(x) if x.dtype == torch.float16 else shares.new_ones(())
+    x_t, grad_x = x.T.contiguous(), shares.new_zeros(x.shape)
+    for share, w, grad_w in zip(shares, w_tiles, grad_w_tiles, strict=True):
+        tile = tiles.pop(0)  # (chunk, tile). Its share goes onto the smaller matrices instead.
+        grad_x.addcmul_(matmul(tile, w), share[:, None])
+        grad_w.addcdiv_(matmul((x_t * (share * scale)).to(x.dtype), tile), scale)
+    return grad_x
 
 
-def _fp16_headroom(x: Tensor) -> Tensor:
-    """A power of two that keeps x.T @ tile within fp16: the scaler could not cure that overflow."""
-    worst = _lift(x.dtype) * x.abs().sum(0, dtype=torch.float32).max()
-    return (2**15 / worst).log2().floor().clamp(-14, 0).exp2()
+def _fp16_scale(x: Tensor) -> Tensor:
+    """As much as x.T @ tile has room for: the loss scaler could not cure an overflow here."""
+    worst = x.abs().sum(0, dtype=torch.float32).max()
+    return (2**15 / worst).clamp(max=2**15)

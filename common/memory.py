@@ -83,7 +83,7 @@ def reuse_freed_memory() -> None:
     libc.mallopt(m_trim_threshold, -1)  # never shrink the heap,
     libc.mallopt(m_mxfast, 0)  # and let freed neighbours merge at once
     # Stretch the heap and ask for 2 MB pages in it. A page costs nothing until it is touched.
-    size = ctypes.c_size_t(psutil.virtual_memory().total // 2)
+    size = ctypes.c_size_t(psutil.virtual_memory().total // 4)
     libc.malloc.restype = ctypes.c_void_p
     if address := libc.malloc(size):
         libc.madvise(ctypes.c_void_p(address - address % mmap.PAGESIZE), size, madv_hugepage)

@@ -41,7 +41,7 @@ def build_optimizer(model: nn.Module, cfg: RunConfig, precision: Precision) -> t
         "lr": cfg.lr,
         "betas": (0.9, recipe.beta2),
         "weight_decay": cfg.weight_decay,
-        "fused": cfg.speedups.fused_optimizer or None,  # one pass over memory instead of ten
+        "fused": cfg.speedups.fused_optimizer or None,  # one pass over memory instead of several
     }
     if cfg.optimizer == "adamw":
         return torch.optim.AdamW(groups, **options)

@@ -80,7 +80,7 @@ def plan_run(args: Namespace, precision: Precision, world: World) -> Plan:
     if speedups.compile and precision.hardware.is_gpu and logits_fit and args.chunked_loss is None:
         speedups = replace(speedups, chunked_loss=False)  # the compiler fuses the plain loss
 
-    values = vars(args) | {
+    values: dict = vars(args) | {
         "model": model,
         "speedups": speedups,
         "micro_batch_size": size,
@@ -92,7 +92,8 @@ def plan_run(args: Namespace, precision: Precision, world: World) -> Plan:
     folder = folder or RunFolder.new(cfg.preset or "fine-tuned", world)
     if not saved:
         folder.claim()
-        folder.refuse_to_overwrite(args.resume)  # again, now that no other run can step in
+        # Again, now that no other run can step in. One may have saved here in the meantime.
+        folder.refuse_to_overwrite(args.resume and not folder.checkpoint.exists())
     data = TrainingData(corpus, cfg, world)
     return Plan(
         args, cfg, precision, world, folder, tokenizer, data, weights, saved, compile_reason

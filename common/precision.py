@@ -89,7 +89,7 @@ class Precision:
         # The per-back-end switches raise when mixed with this one, which sets them all.
         torch.set_float32_matmul_precision("high" if self.tf32 else "highest")
         if self.hardware.backend == "xpu":
-            torch.backends.mkldnn.allow_tf32 = self.tf32
+            torch.backends.mkldnn.allow_tf32 = self.tf32  # type: ignore[assignment]
 
     def autocast(self) -> torch.autocast:
         reduced = self.dtype != torch.float32

@@ -5,6 +5,7 @@ import time
 
 from tqdm import tqdm
 
+from .errors import silence_stdout
 from .plan import Plan
 
 PLAIN_LINE_SECONDS = 10
@@ -26,9 +27,13 @@ class Progress:
             self._board = SummaryWriter(plan.folder.path / "tensorboard", purge_step=purge_from)
 
     def say(self, text: str) -> None:
-        if self.visible:
+        if not self.visible:
+            return
+        try:
             tqdm.write(text)
             sys.stdout.flush()
+        except BrokenPipeError:  # Ctrl-C also ends a `| tee`, and that must not cost the save
+            silence_stdout()
 
     def trained(self, lines: list[dict], tokens_per_second: float) -> None:
         if not self.visible:

@@ -44,7 +44,8 @@ class RunFolder:
             if self.world.is_main and self.path.exists() and not self.path.is_dir():
                 raise UserError(f"--out {self.path} is a file. Name a folder.")
             names = (checkpoint.FILE_NAME, SUMMARY, METRICS, "loss.png")
-            held = [name for name in names if self.world.is_main and (self.path / name).exists()]
+            files = [self.path / name for name in names if self.world.is_main]
+            held = [file.name for file in files if file.exists() and file.stat().st_size]
             if held and not resume:
                 raise UserError(
                     f"{self.path} already holds a run. "

@@ -3,11 +3,9 @@
 A Run never changes a weight, and it is the same on one rank as on many.
 """
 
-import json
 import math
 import sys
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from types import TracebackType
 
@@ -18,18 +16,15 @@ from .audit import audit_step
 from .checkpoint import Checkpoint, save_checkpoint
 from .errors import UserError, is_out_of_memory
 from .evaluate import evaluate
-from .generate import Sampling, generate_text
-from .memory import peak_bytes
 from .metrics import FORMAT_VERSION, SUMMARY
 from .model import GPTModel
 from .plan import Plan
-from .plot import plot_runs
 from .profiling import StepProfiler
 from .progress import Progress
-from .report import closing_report, describe_run, opening_report, row, utilisation
+from .report import opening_report
 from .settings import divisors, smaller_batch_advice
 from .signals import StopRequest, resume_command
-from .storage import write_text
+from .summary import close_run
 from .timing import Clock
 
 SAVE_SECONDS = 300
@@ -49,7 +44,6 @@ class Run:
         self.clock = Clock(plan.world.device)
         self.step = self.saved_step = 0
         self.unread: list[Tensor] = []  # losses that are still on the device
-        self.rates: deque[float] = deque(maxlen=100)  # tokens a second, by reading
         self.saved_at = time.monotonic()
         if plan.saved:
             self._restore(plan.saved)
@@ -115,6 +109,7 @@ class Run:
         self.unread.append(loss.detach())
         overdue = self.cfg.save_every is None and time.monotonic() - self.saved_at > SAVE_SECONDS
         readable = loss.is_cpu or self.clock.since_lap() > READ_SECONDS
+        readable |= not self.clock.laps or self._is_due(self.cfg.steps // 5)  # for a short run
         # Signals and clocks differ by rank, so the ranks vote, and all act in the same step.
         votes = self.world.sum(torch.tensor([bool(self.stop.signal), overdue, readable]).long())
         stop, overdue, readable = votes.tolist()
@@ -139,7 +134,7 @@ class Run:
         losses = self.world.sum(torch.stack(self.unread).cpu().double()) / self.world.size
         self.unread.clear()
         tokens = self.cfg.tokens_per_step
-        self.rates.append(len(losses) * tokens / self.clock.lap())
+        self.clock.lap(len(losses) * tokens)
         lines: list[dict] = []
         for step, loss in enumerate(losses.tolist(), start=self.step - len(losses) + 1):
             if not math.isfinite(loss):
@@ -147,7 +142,7 @@ class Run:
                 raise self._diverged(f"The loss is not finite ({loss}) at step {step}")
             lines.append({"step": step, "tokens": step * tokens, "train_loss": loss})
         self.folder.log(lines)
-        self.progress.trained(lines, len(self.rates) / sum(1 / rate for rate in self.rates))
+        self.progress.trained(lines, self.clock.recent_rate)
 
     def _evaluate_if_due(self) -> None:
         done = self.evaluations and self.evaluations[-1]["step"] == self.step
@@ -214,7 +209,7 @@ class Run:
             corpus.fingerprint,
             len(corpus.tokens),
             self.model.weights(),
-            self.optimizer.state_dict()["state"],
+            {name: self.optimizer.state[p] for name, p in self.model.named_parameters()},
             self.scaler.state_dict() if self.scaler else {},
         )
 
@@ -222,7 +217,10 @@ class Run:
         self.step = self.saved_step = saved.step
         self.clock.train_seconds = saved.train_seconds
         # The groups' settings, such as `fused`, are this run's: it may be on another device.
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": saved.optimizer})
+        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        state = {index: saved.optimizer[names[p]] for index, p in enumerate(parameters)}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
         if self.scaler and saved.scaler:
             self.scaler.load_state_dict(saved.scaler)
 
@@ -251,40 +249,12 @@ class Run:
 
     def _finish(self) -> None:
         self._save()  # for a run that --target-loss ended
-        plan, say = self.plan, self.progress.say
-        peak, peak_kind = max(self.world.gather(peak_bytes(self.world.device)))
-        tokens, seconds = self.step * self.cfg.tokens_per_step, self.clock.train_seconds
-        # A resumed run's average may span devices, so MFU is of this process's steps alone.
-        recent = len(self.rates) / sum(1 / rate for rate in self.rates) if self.rates else 0
-        use = utilisation(plan, recent) if recent else {"mfu": None}
-        if not self.world.is_main:
-            return
         # AdamW counts only the steps that it took. The last group is AdamW's under Muon too.
         taken = self.optimizer.state[self.optimizer.param_groups[-1]["params"][0]].get("step", 0)
-        summary = {
+        outcome = {
             "steps": self.step,
-            "tokens": tokens,
             "val_loss": self.evaluations[-1]["val_loss"],
-            "tokens_per_second": tokens / seconds,
-            "train_seconds": seconds,
-            "other_seconds": self.clock.other_seconds,
-            "peak_memory_bytes": peak,
-            "skipped_steps": self.step - int(taken) if plan.precision.loss_scaling else 0,
-            "recent_tokens_per_second": list(self.rates),
+            "skipped_steps": self.step - int(taken) if self.plan.precision.loss_scaling else 0,
         }
-        summary |= use | describe_run(plan, self.audit)
-        write_text(self.folder.path / SUMMARY, json.dumps(summary, indent=1))
-        say("\n" + closing_report(summary, peak_kind))
-        plot_runs([self.folder.path], self.folder.path / "loss.png")
-        if plan.args.sample_tokens:
-            say(row("Sample", repr(self._sample())))
-        files = sorted(path.name for path in self.folder.path.glob("[!.]*"))
-        say(row("Written", f"{self.folder.path}: {', '.join(files)}"))
-
-    def _sample(self) -> str:
-        plan, sampling = self.plan, Sampling(temperature=0.8, top_k=40, seed=self.cfg.seed)
-        prompt, length = plan.args.prompt, plan.args.sample_tokens
-        model = self.model.eval()
-        return prompt + "".join(
-            generate_text(model, plan.tokenizer, prompt, length, sampling, plan.precision)
-        )
+        for line in close_run(self.plan, self.model, self.audit, self.clock, outcome):
+            self.progress.say(line)

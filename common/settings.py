@@ -22,22 +22,21 @@ def inherit(args: Namespace, saved: RunConfig) -> None:
     """On resume, a flag left out keeps its old value, whatever this device's default is."""
     old = asdict(saved) | {"dropout": saved.model.drop_rate, "pad_vocab": saved.speedups.pad_vocab}
     changes = [
-        f"--{name.replace('_', '-')} was {old[name]} and is now {getattr(args, name)}"
-        for name in (*FIXED_ON_RESUME, "pad_vocab")
+        f"--{name.replace('_', '-')} was {_shown(old[name])} and is now {getattr(args, name)}"
+        for name in (*FIXED_ON_RESUME, "init_from", "pad_vocab")
         if getattr(args, name) not in (None, old[name])
     ]
-    if args.init_from and not saved.init_from:
-        changes.append("--init-from was not given then")
     if changes:
         raise UserError(
             f"Cannot resume {args.out}: {'; '.join(changes)}. Use the earlier settings, "
             f"or start a new run from these weights with --init-from {args.out}."
         )
     not_inherited = {"micro_batch_size", "tokenizer", *(["steps"] if args.epochs else [])}
+    if saved.dry_run:  # these were cut short, not chosen
+        not_inherited |= {"steps", "warmup_steps", "eval_every", "eval_tokens"}
     for name in old.keys() & vars(args).keys() - not_inherited:
         if getattr(args, name) is None:
             setattr(args, name, old[name])
-    args.init_from = saved.init_from
 
 
 def default_preset(args: Namespace, precision: Precision, world: World) -> str:
@@ -166,6 +165,10 @@ def smaller_batch_advice(script: str, size: int) -> str:
 
 def divisors(number: int) -> list[int]:
     return [n for n in range(1, number + 1) if number % n == 0]
+
+
+def _shown(value: object) -> object:
+    return "not given" if value is None else value
 
 
 def _list(numbers: list[int]) -> str:

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 from shlex import join
 from subprocess import list2cmdline
@@ -22,12 +23,13 @@ class StopRequest:
         self._before = {s: signal.signal(s, self._receive) for s in STOP_SIGNALS if can_listen}
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
-        if self._announce and not self.signal:  # not print: the interrupted code may be printing
-            os.write(2, b"\nFinishing this step, then saving. A second Ctrl-C stops at once.\n")
-        self.signal = number
+        is_first, self.signal = not self.signal, number
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         if number == signal.SIGINT:  # torchrun passes a second Ctrl-C on as SIGTERM
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if is_first and self._announce:
+            with suppress(OSError):  # not print: the interrupted code may be in the middle of one
+                os.write(2, b"\nFinishing this step, then saving. A second Ctrl-C stops at once.\n")
 
     def close(self) -> None:
         for number, handler in self._before.items():

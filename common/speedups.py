@@ -65,7 +65,8 @@ def settle_compile(
     speedups: Speedups, requested: bool | None, precision: Precision, world: World
 ) -> tuple[Speedups, str]:
     """Check that a compiler is there, and give the report's line about it."""
-    if not speedups.compile:
+    if not all(world.gather(speedups.compile)):  # the ranks' cards may differ
+        speedups = replace(speedups, compile=False)
         if requested is False:
             return speedups, "off"
         if default_speedups(precision, COMPILE_FROM_FLOPS).compile:

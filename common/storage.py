@@ -1,8 +1,10 @@
 """Where downloads and tokens are kept, and how a file is written so that half of it never shows."""
 
+import errno
 import os
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -31,17 +33,26 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())  # or a power cut could keep the new name and lose the bytes
-        partial.replace(path)
+        _replace(partial, path)
     except (OSError, RuntimeError) as error:
         cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps it
         if not isinstance(cause, OSError) or not cause.strerror:
             raise
         kept = " The earlier file is unchanged." if path.exists() else ""
-        raise UserError(
-            f"Could not write {path}: {cause.strerror}.{kept} Free some space and try again."
-        ) from None
+        full = cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some space" if full else "Check that its folder exists and is writable"
+        raise UserError(f"Could not write {path}: {cause.strerror}.{kept} {remedy}.") from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _replace(partial: Path, path: Path) -> None:
+    for _ in range(60 if os.name == "nt" else 0):  # Windows refuses while a reader has it open
+        with suppress(PermissionError):
+            partial.replace(path)
+            return
+        time.sleep(1)
+    partial.replace(path)
 
 
 def write_text(path: Path, text: str) -> None:

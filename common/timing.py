@@ -1,7 +1,7 @@
 """A clock that counts training alone, and books everything else under its own name."""
 
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,7 +11,7 @@ import torch
 def now(device: torch.device) -> float:
     """A GPU works through its queue long after Python has moved on, so wait for it first."""
     if device.type != "cpu":
-        torch.accelerator.synchronize()
+        torch.accelerator.synchronize(device)
     return time.perf_counter()
 
 
@@ -20,16 +20,21 @@ class Clock:
         self.device = device
         self.train_seconds = 0.0
         self.other_seconds: dict[str, float] = defaultdict(float)
+        self.laps: deque[tuple[int, float]] = deque(maxlen=100)  # the latest (tokens, seconds)
         self._mark = now(device)
+
+    @property
+    def recent_rate(self) -> float:
+        return sum(tokens for tokens, _ in self.laps) / sum(seconds for _, seconds in self.laps)
 
     def restart(self) -> None:
         self._mark = now(self.device)
 
-    def lap(self) -> float:
-        """Count the time since the last reading as training, and return it."""
+    def lap(self, tokens: int) -> None:
+        """Count the time since the last lap as training."""
         start, self._mark = self._mark, now(self.device)
         self.train_seconds += self._mark - start
-        return self._mark - start
+        self.laps.append((tokens, self._mark - start))
 
     def since_lap(self) -> float:
         """Makes no GPU wait."""

@@ -28,7 +28,7 @@ class Pretrained:
 def load_pretrained(
     model: str, n_heads: int | None = None, tokenizer_name: str | None = None
 ) -> Pretrained:
-    cfg, weights, own = _read(model, n_heads)
+    cfg, weights, own = _read(model, n_heads, tokenizer_name)
     if n_heads not in (None, cfg.n_heads):
         raise UserError(f"{model} has {cfg.n_heads} heads, not {n_heads}. Leave out --n-heads.")
     tokenizer = own if own and not tokenizer_name else load_tokenizer(tokenizer_name or "gpt2")
@@ -51,7 +51,9 @@ def load_pretrained(
     return Pretrained(replace(cfg, vocab_size=size), weights, tokenizer)
 
 
-def _read(model: str, n_heads: int | None) -> tuple[ModelConfig, State, Tokenizer | None]:
+def _read(
+    model: str, n_heads: int | None, tokenizer_name: str | None
+) -> tuple[ModelConfig, State, Tokenizer | None]:
     path = Path(model).expanduser()
     if (path / checkpoint.FILE_NAME).is_file():
         path /= checkpoint.FILE_NAME
@@ -64,7 +66,13 @@ def _read(model: str, n_heads: int | None) -> tuple[ModelConfig, State, Tokenize
             return saved.cfg.model, saved.weights, saved.tokenizer
         return *from_book(find_state(contents, model), model, n_heads), None
     fetch = _fetcher(model, path)
-    return *read_hf(fetch, model), find_tokenizer(model, fetch)
+    cfg, weights = read_hf(fetch, model)
+    try:
+        return cfg, weights, find_tokenizer(model, fetch)
+    except UserError:
+        if not tokenizer_name:
+            raise
+        return cfg, weights, None  # its own is unreadable, and the user has named another
 
 
 def _fetcher(model: str, path: Path) -> Fetch:

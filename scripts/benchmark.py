@@ -19,7 +19,7 @@ def build_parser() -> Parser:
     parser = Parser(__doc__)
     add = parser.add_argument_group("general").add_argument
     add("--parts", nargs="+", choices=PARTS, help="(default: the first two; with --data, three)")
-    add("--data", nargs="+", metavar="PATH", help="the text for quality, precisions, tokenising")
+    add("--data", nargs="+", action="extend", metavar="PATH", help="(default: built-in corpus)")
     add("--out", type=Path, metavar="FILE", help="for the JSON (default: a new file under runs/)")
     add = parser.add_argument_group("throughput").add_argument
     add("--preset", nargs="+", choices=PRESETS, default=["small", "124m"], help="model sizes")

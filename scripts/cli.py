@@ -69,16 +69,15 @@ def launch_ranks(script: Path, count: int | None, device_request: str, words: li
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    from common.precision import select_device
+    from bench.launch import local_launch
 
     stripper = ArgumentParser(add_help=False, allow_abbrev=False)
     stripper.add_argument("-n", "--nproc-per-node", "--nproc")
     _, words = stripper.parse_known_args(words)
-    on_cpu = select_device(device_request)[0].type == "cpu"
+    on_cpu = device_request == "cpu" or not torch.accelerator.is_available()
     count = count or (2 if on_cpu else torch.accelerator.device_count())
-    local = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", str(count)]
     try:
-        torchrun.main([*local, str(script), *words])
+        torchrun.main([*local_launch(count), str(script), *words])
     except SignalException as stop:
         sys.exit(128 + stop.sigval)
     except ChildFailedError:  # the ranks have said why

@@ -15,7 +15,7 @@ def main() -> None:
     parser = Parser(__doc__)
     add_model_options(parser)
     add = parser.add_argument_group("scoring").add_argument
-    add("--data", nargs="+", metavar="PATH", help="as for training (default: the built-in corpus)")
+    add("--data", nargs="+", action="extend", metavar="PATH", help="as for training")
     add("--encoding", type=encoding, help="of files with no byte-order mark (default: utf-8)")
     add("--context-length", type=whole(1), help="tokens in a window (default: the model's)")
     add("--batch-size", type=whole(1), help="windows in a pass (default: about 2,048 tokens)")

@@ -14,7 +14,7 @@ from common.errors import clear_errors
 def main() -> None:
     parser = Parser(__doc__)
     add = parser.add_argument_group("ladder").add_argument
-    add("--preset", choices=PRESETS, help="model size (default: 124m on a GPU, else tiny)")
+    add("--preset", choices=PRESETS, help="model size (default: tiny; on a GPU, 124m if it fits)")
     add("--batch-size", type=whole(1), help="before its own rung (default: 8 for tiny, else 4)")
     add("--tokenizer", default="gpt2", help="gpt2, bytes or a folder")
     add("--steps", type=whole(2), help="in each run (default: 30 on a GPU, else 6)")

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.config import Speedups
 from common.layers import FastDropout
-from common.loss import chunked_cross_entropy
+from common.loss import CPU_TILE, chunked_cross_entropy
 from common.matmul import onednn_available, onednn_mm
 from common.model import model_from_weights
 from common.muon import Muon, orthogonalize
@@ -64,6 +64,11 @@ def test_chunked_loss_against_fp64(name, scale, limit, rows):
 def test_chunked_loss_through_onednn_at_the_real_vocabulary():
     hidden, weight, targets = torch.randn(70, 16), torch.randn(50304, 16), torch.arange(70) * 700
     assert against_fp64(hidden, weight, targets, 50257, "fp32", matmul=onednn_mm) < 1e-5
+
+
+def test_a_tile_may_hold_nothing_but_padding():
+    hidden, weight = torch.randn(9, 8), torch.randn(CPU_TILE + 16, 8)
+    assert against_fp64(hidden, weight, torch.arange(9), CPU_TILE - 6, "fp32") < 1e-5
 
 
 @pytest.mark.parametrize("size", [1e2, 1e4, 1e15])

@@ -80,8 +80,24 @@ def test_a_finished_run_is_kept_and_can_be_extended():
     call(TUNED, *flags).refused("already holds a run", "--resume")
     call(TUNED, *flags, "--resume").ok()
     assert_same_run("run", "copy")
+    assert read_summary(Path("run")) == read_summary(Path("copy"))
     call(TUNED, "--device", "cpu", "--out", "run", "--resume", "--steps", 4).ok()
     assert losses("run")[:2] == losses("copy") and read_summary(Path("run"))["steps"] == 4
+
+
+def test_a_dry_run_does_not_shorten_the_run_that_follows_it():
+    flags = [*QUICK, "--data", write_story(words=40), "--out", "run"]
+    call(TUNED, *flags, "--dry-run").ok()
+    call(TUNED, *flags, "--resume").ok()
+    assert saved("run").step > 1
+
+
+def test_01_continues_a_run_of_00():
+    flags = [*QUICK, "--steps", 6, "--save-every", 3, "--dropout", 0, "--resume"]
+    call(ORIG, *flags, "--out", "unbroken").ok()
+    crash_after(3, ORIG, *flags, "--out", "run")
+    call(TUNED, *flags, "--out", "run").ok()
+    assert losses("run") == pytest.approx(losses("unbroken"), abs=1e-4)
 
 
 def test_changes_are_refused_by_name():
@@ -178,6 +194,16 @@ def test_a_signal_saves_and_prints_the_command_that_resumes(ranks, stop):
 
 
 @posix_only
+def test_ctrl_c_saves_although_it_also_ended_the_pipe():
+    process = start([*command(TUNED), *QUICK, "--steps", 9999, "--eval-every", 1, "--out", "run"])
+    wait_for_step("run", 1, process)
+    process.stdout.close()
+    process.stderr.close()
+    process.send_signal(signal.SIGINT)
+    assert process.wait(120) == 130 and saved("run").step == len(losses("run"))
+
+
+@posix_only
 def test_a_live_folder_is_not_shared_and_a_second_ctrl_c_stops_at_once():
     flags = [*QUICK, "--batch-size", 128, "--steps", 9999, "--out", "run", "--resume"]
     process = start([*command(TUNED), *flags])
@@ -198,7 +224,7 @@ def test_another_number_of_ranks_continues_on_the_same_data():
     assert losses("run") == pytest.approx(losses("unbroken"), abs=1e-4)
 
 
-def two_nodes(flags, folders=(".", ".")):
+def two_nodes(flags, folders=(".", "."), restarts=0):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         launch = [
@@ -209,6 +235,7 @@ def two_nodes(flags, folders=(".", ".")):
             "--master-port",
             probe.getsockname()[1],
         ]
+    launch += ["--max-restarts", restarts]
     return [
         start([*TORCHRUN, *launch, "--node-rank", node, DDP, *QUICK, *flags], cwd=folder)
         for node, folder in enumerate(folders)
@@ -249,11 +276,15 @@ def test_torchrun_restarts_a_killed_worker_and_nothing_is_lost():
     flags = [*QUICK, "--steps", 40, "--save-every", 2, "--dropout", 0.1, "--resume"]
     spawn(DDP, *flags, "--out", "unbroken", ranks=2).ok()
     launch = [*command(DDP, 2)[:-1], "--max-restarts", 1]
-    process = start([*launch, DDP, *flags, "--out", "run"])
-    wait_for_step("run", 3, process)
-    psutil.Process(process.pid).children()[-1].kill()
-    assert "Resuming after step" in finish(process).ok().out
-    assert_same_run("run", "unbroken")
+    for out in ("nodes", "run"):
+        if out == "nodes":
+            launchers = two_nodes([*flags, "--out", out], restarts=1)
+        else:
+            launchers = [start([*launch, DDP, *flags, "--out", out])]
+        wait_for_step(out, 3, launchers[0])
+        psutil.Process(launchers[-1].pid).children()[-1].kill()
+        assert "Resuming after step" in "".join(finish(each).ok().out for each in launchers)
+        assert_same_run(out, "unbroken")
     assert [line["step"] for line in read_metrics(Path("run")) if "tokens" in line] == [
         *range(1, 41)
     ]
