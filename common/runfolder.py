@@ -45,7 +45,11 @@ class RunFolder:
                 raise UserError(f"--out {self.path} is a file. Name a folder.")
             names = (checkpoint.FILE_NAME, SUMMARY, METRICS, "loss.png")
             files = [self.path / name for name in names if self.world.is_main]
-            held = [file.name for file in files if file.exists() and file.stat().st_size]
+            held = [
+                file.name  # a run that died before its first step leaves only an empty log
+                for file in files
+                if file.exists() and (file.name != METRICS or file.stat().st_size)
+            ]
             if held and not resume:
                 raise UserError(
                     f"{self.path} already holds a run. "
