@@ -71,7 +71,7 @@ def evaluate(
 
 def _score_rows(model: GPTModel, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     hidden, targets = model.hidden(rows[:, :-1]).flatten(0, 1), rows[:, 1:].reshape(-1, 1)
-    chunk = CPU_CHUNK_TOKENS // 4 if rows.is_cpu else GPU_CHUNK_TOKENS
+    chunk = CPU_CHUNK_TOKENS // 2 if rows.is_cpu else GPU_CHUNK_TOKENS
     losses, hits = [], []
     for x, y in zip(hidden.split(chunk), targets.split(chunk), strict=True):
         logits = model.logits(x).float()  # (chunk, vocab_size)

@@ -14,9 +14,9 @@ from torch import Tensor
 
 Matmul = Callable[[Tensor, Tensor], Tensor]
 
-CPU_CHUNK_TOKENS = 512  # fewer make the matmuls slow; more take memory
+CPU_CHUNK_TOKENS = 256  # fewer make the matmuls slow; more take memory
 GPU_CHUNK_TOKENS = 4096
-CPU_TILE = 2096  # rows of the vocabulary; 24 of these make 50,304
+CPU_TILE = 4192  # rows of the vocabulary; 12 of these make 50,304
 # The gradients are made before the loss scaler has its say, so fp16 needs a scale of its own to
 # keep probabilities near 1 / 50,257 from underflowing.
 FP16_LIFT = 256.0
