@@ -77,10 +77,11 @@ def peak_bytes(device: torch.device) -> tuple[int, str]:
 
 def reuse_freed_memory() -> None:
     """glibc hands large blocks back to Linux, which zeroes them anew, page by page, every step."""
-    m_mxfast, m_trim_threshold, m_mmap_max, madv_hugepage = 1, -1, -4, 14
+    m_mxfast, m_trim_threshold, m_mmap_max, m_arena_max, madv_hugepage = 1, -1, -4, -8, 14
     libc = ctypes.CDLL(None)
     libc.mallopt(m_mmap_max, 0)  # take every block from the heap,
     libc.mallopt(m_trim_threshold, -1)  # never shrink the heap,
+    libc.mallopt(m_arena_max, 1)  # share it between the threads,
     libc.mallopt(m_mxfast, 0)  # and let freed neighbours merge at once
     # Stretch the heap and ask for 2 MB pages in it. A page costs nothing until it is touched.
     size = ctypes.c_size_t(psutil.virtual_memory().total // 4)
