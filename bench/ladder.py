@@ -77,7 +77,7 @@ def build_rungs(hardware: Hardware, args: Namespace) -> list[Rung]:
     climb("oneDNN matmuls", kept=in_fp32.onednn, onednn=True)
     climb(half, kept=best.name == half, precision=half)
     climb("native layers", native_layers=True)
-    climb("fused attention", fused_attention=True)
+    climb("fused attention", kept=long_run.fused_attention, fused_attention=True)
     climb("compile", kept=long_run.compile, compile=True)
     climb("vocabulary padding", pad_vocab=True)
     climb("chunked loss", kept=not long_run.compile, chunked_loss=True)

@@ -16,7 +16,7 @@ DESCRIPTIONS = {
 SPEEDUP_HELP = {
     "mask_on_the_fly": "store no causal mask (default: on)",
     "native_layers": "torch's LayerNorm and GELU kernels (default: on)",
-    "fused_attention": "scaled_dot_product_attention (default: on)",
+    "fused_attention": "scaled_dot_product_attention (default: on, but for bf16 on an AMD CPU)",
     "fast_dropout": "four dropout decisions from each random draw (default: on a CPU)",
     "pad_vocab": "pad the output layer to a multiple of 64 rows (default: on)",
     "chunked_loss": "never hold all the logits (default: on, unless compiled on a GPU with room)",

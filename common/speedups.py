@@ -39,9 +39,12 @@ def default_speedups(precision: Precision, flops: float = 0) -> Speedups:
     hardware = precision.hardware
     usable = Speedups(**{f.name: not why_not(f.name, precision) for f in fields(Speedups)})
     has_triton = hardware.is_gpu and (hardware.capability or (8, 0)) >= (8, 0)
+    amd_cpu = hardware.backend == "cpu" and "AMD" in hardware.name
     return replace(
         usable,
-        onednn=usable.onednn and "AMD" in hardware.name,
+        onednn=usable.onednn and amd_cpu,
+        # There, the fused bf16 kernel is slower than attention by hand.
+        fused_attention=not (amd_cpu and hardware.bf16 and precision.dtype == torch.bfloat16),
         recompute_gelu=hardware.backend == "cpu",
         activation_checkpointing=False,
         compile=has_triton and flops >= COMPILE_FROM_FLOPS,

@@ -61,7 +61,8 @@ def test_a_silently_wrong_kernel_exits_non_zero(monkeypatch):
     monkeypatch.setattr(
         torch.nn.functional, "scaled_dot_product_attention", lambda *qkv, **_: attention(*qkv)
     )
-    assert "MISMATCH" in call(CHECK, "--device", "cpu").refused("does not compute").out
+    result = call(CHECK, "--device", "cpu", "--precision", "fp32")
+    assert "MISMATCH" in result.refused("does not compute").out
 
 
 def test_simulation_is_marked_as_not_measured():

@@ -14,7 +14,13 @@ from common.distributed import backend_for, place_rank
 from common.errors import UserError
 from common.flops import count_parameters, flops_per_token, known_peak
 from common.model import GPTModel
-from common.precision import PrecisionError, choose_precision, detect_hardware, select_device
+from common.precision import (
+    Hardware,
+    PrecisionError,
+    choose_precision,
+    detect_hardware,
+    select_device,
+)
 from common.speedups import COMPILE_FROM_FLOPS, default_speedups
 from helpers import ROOT, SMALL, on_cpu
 
@@ -136,6 +142,15 @@ def test_gpu_defaults(card):
     assert not default_speedups(a100, 1e12).compile
     assert not default_speedups(t4, COMPILE_FROM_FLOPS).compile
     assert default_speedups(t4).pin_memory and not default_speedups(t4).onednn
+
+
+@pytest.mark.parametrize(
+    ("cpu", "name", "fused"),
+    [("AMD EPYC", "bf16", False), ("AMD EPYC", "fp32", True), ("Intel Xeon", "bf16", True)],
+)
+def test_fused_attention_is_off_only_where_it_measured_slower(cpu, name, fused):
+    precision = choose_precision(Hardware("cpu", cpu, bf16=True), name)
+    assert default_speedups(precision).fused_attention == fused
 
 
 def test_a_peak_is_claimed_only_for_a_known_card_and_dtype(card):
