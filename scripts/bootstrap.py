@@ -63,7 +63,7 @@ def main() -> None:
         command = [str(PYTHON), str(ROOT / "ch05_training_speed" / "01_opt_single_gpu.py"), *words]
     else:
         install("requirements-dev.txt")
-        install("requirements-no-deps.txt", "--no-deps")
+        install("requirements-no-deps.txt", "--no-deps", "--ignore-requires-python")
         os.chdir(ROOT)
         command = [str(PYTHON), "-m", "pytest", "-n", "2", *words]
     if os.name != "nt":
