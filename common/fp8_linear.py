@@ -19,7 +19,9 @@ TILE = 16  # CUDA's fp8 matmul wants its inner and output widths in multiples of
 def scaled_matmul(a: ScaledTensor, b: ScaledTensor, dtype: torch.dtype, native: bool) -> Tensor:
     if not native:
         # Emulation. fp32 holds any product of two fp8 numbers exactly, and does the adding.
-        return (widen(a.values) @ widen(b.values) * a.scale * b.scale).to(dtype)
+        product = widen(a.values) @ widen(b.values) * a.scale * b.scale
+        # Compiled by torch 2.11, a Function that ends in a cast to the same dtype gets no gradient.
+        return product if dtype == product.dtype else product.to(dtype)
     row_major, column_major = a.values.contiguous(), b.values.t().contiguous().t()
     return torch._scaled_mm(row_major, column_major, a.scale, b.scale, out_dtype=dtype)
 
