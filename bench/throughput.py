@@ -32,7 +32,7 @@ def require_peers() -> None:
     if not (find_spec("transformers") and find_spec("llms_from_scratch")):
         raise UserError(
             "The benchmark needs its peers: pip install transformers && "
-            "pip install --no-deps llms-from-scratch"
+            "pip install --no-deps --ignore-requires-python llms-from-scratch"
         )
 
 

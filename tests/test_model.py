@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.config import Speedups
 from common.layers import FastDropout
-from common.loss import CPU_CHUNK_TOKENS, CPU_TILE, chunked_cross_entropy
+from common.loss import CPU_TILE, chunked_cross_entropy
 from common.matmul import onednn_available, onednn_mm
 from common.model import model_from_weights
 from common.muon import Muon, orthogonalize
@@ -104,7 +104,7 @@ def test_the_full_logits_are_never_made():
     hidden, weight = torch.randn(2048, 8, requires_grad=True), torch.randn(1000, 8)
     with Largest() as largest:
         chunked_cross_entropy(hidden, weight, torch.zeros(2048).long(), 1000).backward()
-    assert largest.size == CPU_CHUNK_TOKENS * 1000 < 2048 * 1000
+    assert largest.size == 256 * 1000
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])
