@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 
 from common.distributed import one_process
-from common.errors import UserError
-from common.evaluate import evaluate
+from common.measure.evaluate import evaluate
 from common.model import build_model
 from common.optim import build_optimizer, learning_rate
-from common.options import parse_options
-from common.plan import plan_run
-from common.plot import new_axes, save_chart
 from common.precision import choose_precision, detect_hardware
+from common.run.options import parse_options
+from common.run.plan import plan_run
+from common.run.plot import new_axes, save_chart
+from common.support.errors import UserError
 
 from .launch import TUNED, progress, table, train
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from common.checkpoint import FILE_NAME, load_checkpoint
-from common.errors import UserError
-from common.metrics import read_metrics
+from common.formats.checkpoint import FILE_NAME, load_checkpoint
+from common.run.metrics import read_metrics
+from common.support.errors import UserError
 
 from .launch import DDP, TUNED, command, progress, run, table
 

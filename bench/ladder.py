@@ -8,13 +8,13 @@ from pathlib import Path
 import torch
 
 from common.config import PRESETS, Speedups
-from common.errors import UserError
-from common.memory import gigabytes, total_bytes
-from common.options import flag
-from common.plot import new_axes, save_chart
+from common.measure.memory import gigabytes, total_bytes
 from common.precision import Hardware, PrecisionError, choose_precision
-from common.speedups import COMPILE_FROM_FLOPS, default_speedups, why_not
-from common.storage import write_text
+from common.run.options import flag
+from common.run.plot import new_axes, save_chart
+from common.run.speedups import COMPILE_FROM_FLOPS, default_speedups, why_not
+from common.support.errors import UserError
+from common.support.storage import write_text
 
 from .launch import DDP, TIMING_ONLY, TUNED, Timings, progress, table, train
 

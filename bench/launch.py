@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from common.errors import UserError
-from common.metrics import read_metrics, read_summary
+from common.run.metrics import read_metrics, read_summary
+from common.support.errors import UserError
 
 ROOT = Path(__file__).resolve().parents[1]
 ORIG, TUNED, DDP = (

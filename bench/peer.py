@@ -16,13 +16,13 @@ from torch import Tensor, nn
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from common.book_format import book_config
 from common.config import ModelConfig
-from common.errors import clear_errors
-from common.matmul import OneDNNLinear
-from common.memory import peak_bytes, reuse_freed_memory
+from common.formats.book_format import book_config
+from common.kernels.matmul import OneDNNLinear
+from common.measure.memory import peak_bytes, reuse_freed_memory
+from common.measure.timing import now
 from common.precision import choose_precision, detect_hardware
-from common.timing import now
+from common.support.errors import clear_errors
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,11 @@
 
 import torch
 
-from common.errors import UserError
 from common.generate import Sampling, generate_tokens
-from common.inference import open_model
+from common.measure.timing import now
 from common.precision import Precision
-from common.timing import now
+from common.run.inference import open_model
+from common.support.errors import UserError
 
 from .launch import Timings, table
 

@@ -9,12 +9,12 @@ from importlib.util import find_spec
 import torch
 
 from common.config import PRESETS, ModelConfig
-from common.errors import UserError
-from common.flops import flops_per_token
-from common.memory import gigabytes
+from common.measure.flops import flops_per_token
+from common.measure.memory import gigabytes
+from common.measure.probe import matmul_in, matmul_rate
 from common.precision import Precision
-from common.probe import matmul_in, matmul_rate
-from common.speedups import COMPILE_FROM_FLOPS, default_speedups
+from common.run.speedups import COMPILE_FROM_FLOPS, default_speedups
+from common.support.errors import UserError
 
 from .launch import ROOT, TIMING_ONLY, TUNED, Timings, progress, run, table, train
 from .peer import Job

@@ -12,16 +12,16 @@ from pathlib import Path
 
 import psutil
 
-from common.corpus import builtin_text, find_sources, read_corpus
-from common.errors import UserError
+from common.support.errors import UserError
+from common.text.corpus import builtin_text, find_sources, read_corpus
 
 from .launch import ROOT, progress, table
 
 # What a training script does before it builds the model.
 LOAD = """import sys
 sys.path.insert(0, sys.argv[1])
-from common.token_cache import load_corpus
-from common.tokenizer import load_tokenizer
+from common.text.token_cache import load_corpus
+from common.text.tokenizer import load_tokenizer
 print(len(load_corpus(sys.argv[2:], None, load_tokenizer("gpt2")).tokens))"""
 
 

@@ -15,13 +15,13 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from common.distributed import World, one_process
-from common.errors import clear_errors
 from common.model import build_model
 from common.optim import build_optimizer, learning_rate
-from common.options import parse_options
-from common.plan import plan_run
 from common.precision import choose_precision, detect_hardware
-from common.runlog import Run
+from common.run.options import parse_options
+from common.run.plan import plan_run
+from common.run.runlog import Run
+from common.support.errors import clear_errors
 
 
 def train(args: Namespace, world: World) -> None:

@@ -1,3 +1,9 @@
-"""What the training scripts share. docs/development.md maps the modules."""
+"""What the training scripts share. The files here are the lesson; the folders are its plumbing."""
 
-__version__ = "0.1.0"
+import sys
+
+from .support.released import Finder
+
+__version__ = "0.2.0"
+
+sys.meta_path.insert(0, Finder())  # keeps the first release's import paths working

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from .config import RunConfig
 from .distributed import World
-from .errors import UserError
-from .token_cache import Corpus
+from .support.errors import UserError
+from .text.token_cache import Corpus
 
 Batch = tuple[Tensor, Tensor]  # inputs and targets, each (micro_batch_size, context_length)
 

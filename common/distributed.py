@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .errors import UserError, first_line
 from .precision import select_device
+from .support.errors import UserError, first_line
 
 T = TypeVar("T")
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .errors import UserError
 from .layers import KVCache
 from .model import GPTModel
 from .precision import Precision
-from .token_cache import encode_stream
-from .tokenizer import Tokenizer
+from .support.errors import UserError
+from .text.token_cache import encode_stream
+from .text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

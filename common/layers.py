@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from .config import ModelConfig, Speedups
-from .matmul import OneDNNLinear
+from .kernels.matmul import OneDNNLinear
 
 
 class LayerNorm(nn.LayerNorm):

@@ -10,9 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 from .config import RECIPES, ModelConfig, RunConfig, Speedups
 from .fp8_linear import convert_to_fp8
+from .kernels.matmul import onednn_mm
 from .layers import KVCache, TransformerBlock, dropout, layer_norm, linear
 from .loss import chunked_cross_entropy
-from .matmul import onednn_mm
 from .precision import Precision
 
 State = dict[str, Tensor]

@@ -7,10 +7,10 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from common.arguments import Parser, add_device_options, non_negative, positive, whole
 from common.config import PRESETS
-from common.errors import UserError, clear_errors
-from common.storage import write_text
+from common.run.arguments import Parser, add_device_options, non_negative, positive, whole
+from common.support.errors import UserError, clear_errors
+from common.support.storage import write_text
 
 PARTS = ("throughput", "sampling", "quality", "precisions", "tokenising", "faults")
 
@@ -48,7 +48,7 @@ def main() -> None:
     # torch loads only now, so that --help and a wrong flag answer at once.
     from bench import curves, faults, quality, sampling, throughput, tokenising
     from common.precision import choose_precision, detect_hardware, select_device
-    from common.report import versions
+    from common.run.report import versions
 
     device, _ = select_device(args.device)
     # On a CPU the peers are compared in fp32, which every CPU has.

@@ -22,7 +22,7 @@ COMMANDS = {
 def main() -> None:
     sys.path.insert(0, str(ROOT))  # as each script does
     from common import __version__
-    from common.errors import UserError, clear_errors
+    from common.support.errors import UserError, clear_errors
 
     name, *words = sys.argv[1:] or ["--help"]
     with clear_errors():
@@ -39,8 +39,8 @@ def main() -> None:
 
 
 def start(name: str, words: list[str]) -> None:
-    from common.arguments import whole
-    from common.options import DESCRIPTIONS, build_parser
+    from common.run.arguments import whole
+    from common.run.options import DESCRIPTIONS, build_parser
 
     script = ROOT / COMMANDS[name][0]
     if name in DESCRIPTIONS:  # parse here too, so that --help need not wait for torch

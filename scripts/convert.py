@@ -5,8 +5,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from common.arguments import Parser, add_model_options
-from common.errors import clear_errors
+from common.run.arguments import Parser, add_model_options
+from common.support.errors import clear_errors
 
 
 def main() -> None:
@@ -18,7 +18,7 @@ def main() -> None:
     add("--overwrite", action="store_true", help="replace what is there")
     args = parser.parse_args()
 
-    from common.export import export  # loads torch, which --help should not wait for
+    from common.formats.export import export  # loads torch, which --help should not wait for
 
     out = args.out.expanduser()
     print(export(args.model, args.to, out, args.overwrite, args.n_heads, args.tokenizer))

@@ -7,8 +7,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from common.arguments import Parser, add_device_options, add_model_options, encoding, whole
-from common.errors import UserError, clear_errors
+from common.run.arguments import Parser, add_device_options, add_model_options, encoding, whole
+from common.support.errors import UserError, clear_errors
 
 
 def main() -> None:
@@ -25,10 +25,10 @@ def main() -> None:
 
     # torch loads only now, so that --help and a wrong flag answer at once.
     from common.distributed import one_process, process_group
-    from common.evaluate import evaluate
-    from common.inference import inference_precision, open_model
-    from common.settings import check_context
-    from common.token_cache import load_corpus
+    from common.measure.evaluate import evaluate
+    from common.run.inference import inference_precision, open_model
+    from common.run.settings import check_context
+    from common.text.token_cache import load_corpus
 
     with (process_group if "LOCAL_RANK" in os.environ else one_process)(args.device) as world:
         precision = inference_precision(world.device, args.precision)

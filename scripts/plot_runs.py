@@ -5,9 +5,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from common.arguments import Parser
-from common.errors import UserError, clear_errors
-from common.plot import AXIS_LABELS, plot_runs
+from common.run.arguments import Parser
+from common.run.plot import AXIS_LABELS, plot_runs
+from common.support.errors import UserError, clear_errors
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from common.arguments import (
+from common.run.arguments import (
     Parser,
     add_device_options,
     add_model_options,
@@ -13,7 +13,7 @@ from common.arguments import (
     real,
     whole,
 )
-from common.errors import clear_errors
+from common.support.errors import clear_errors
 
 
 def main() -> None:
@@ -33,8 +33,8 @@ def main() -> None:
 
     # torch loads only now, so that --help and a wrong flag answer at once.
     from common.generate import Sampling, generate_text
-    from common.inference import inference_precision, open_model
     from common.precision import select_device
+    from common.run.inference import inference_precision, open_model
 
     device, note = select_device(args.device)
     precision = inference_precision(device, args.precision)

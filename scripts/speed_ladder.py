@@ -6,9 +6,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from common.arguments import Parser, add_device_options, whole
 from common.config import PRESETS
-from common.errors import clear_errors
+from common.run.arguments import Parser, add_device_options, whole
+from common.support.errors import clear_errors
 
 
 def main() -> None:

@@ -16,11 +16,11 @@ import pytest
 import torch
 
 from bench.launch import DDP, ORIG, ROOT, TUNED, command
-from common.checkpoint import load_checkpoint
 from common.config import ModelConfig
-from common.metrics import read_metrics
+from common.formats.checkpoint import load_checkpoint
 from common.model import GPTModel
 from common.precision import PrecisionError, choose_precision, detect_hardware, select_device
+from common.run.metrics import read_metrics
 
 __all__ = ["DDP", "ORIG", "ROOT", "TUNED", "command"]
 

@@ -23,7 +23,9 @@ def parameters(function):
         found = inspect.signature(function).parameters.values()
     except ValueError:  # an exception class
         return ""
-    return " ".join(stars.get(p.kind, "") + p.name + "=" * (p.default is not p.empty) for p in found)
+    return " ".join(
+        stars.get(p.kind, "") + p.name + "=" * (p.default is not p.empty) for p in found
+    )
 
 
 def defined_names(path):

@@ -9,10 +9,10 @@ import pytest
 from bench.ladder import Rung, build_rungs, judge
 from bench.launch import Timings
 from bench.peer import build_peer
-from common.cards import described_cards
-from common.flops import count_parameters
+from common.measure.cards import described_cards
+from common.measure.flops import count_parameters
 from common.precision import choose_precision, detect_hardware
-from common.speedups import COMPILE_FROM_FLOPS, default_speedups
+from common.run.speedups import COMPILE_FROM_FLOPS, default_speedups
 from helpers import QUICK, SCRIPTS, SMALL, TUNED, call, write_story
 
 

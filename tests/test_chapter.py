@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from torch.distributed.run import get_args_parser
 
-from common.options import build_parser
+from common.run.options import build_parser
 from helpers import DDP, ROOT, TUNED
 
 PAGES = [ROOT / "README.md", TUNED.with_name("README.md"), *sorted(ROOT.glob("docs/*.md"))]

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from common import diagnosis, probe
-from common.cards import described_cards
-from common.probe import MANTISSA_BITS, mantissa_bits, matmul_in
+from common.measure.cards import described_cards
+from common.measure.probe import MANTISSA_BITS, mantissa_bits, matmul_in
 from helpers import CPU, QUICK, SCRIPTS, TUNED, call, on_cpu, working_device
 
 CHECK = SCRIPTS / "check_precision.py"

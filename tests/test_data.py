@@ -19,9 +19,9 @@ from common import corpus, download, textfile, token_cache
 from common.config import Speedups
 from common.data import TrainingData
 from common.distributed import World
-from common.errors import UserError
-from common.token_cache import Corpus, encode_stream, load_corpus
-from common.tokenizer import END_OF_TEXT, load_tokenizer
+from common.support.errors import UserError
+from common.text.token_cache import Corpus, encode_stream, load_corpus
+from common.text.tokenizer import END_OF_TEXT, load_tokenizer
 from helpers import CPU, QUICK, TUNED, spawn
 
 TEXT = "Café “naïve” 日本語 🙂\n\n  indented\u2028line\nend\n"

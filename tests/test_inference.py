@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from common import generate
 from common.config import Speedups
 from common.distributed import World
-from common.evaluate import evaluate
 from common.generate import Sampling, generate_text, generate_tokens, pick_token
+from common.measure.evaluate import evaluate
 from common.model import model_from_weights
-from common.tokenizer import load_tokenizer
+from common.text.tokenizer import load_tokenizer
 from helpers import CPU, QUICK, SCRIPTS, SMALL, TUNED, call, on_cpu, random_weights, spawn
 
 FP32 = on_cpu("fp32")

@@ -8,11 +8,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from common.audit import audit_step
 from common.config import Speedups
 from common.distributed import backend_for, place_rank
-from common.errors import UserError
-from common.flops import count_parameters, flops_per_token, known_peak
+from common.measure.audit import audit_step
+from common.measure.flops import count_parameters, flops_per_token, known_peak
 from common.model import GPTModel
 from common.precision import (
     Hardware,
@@ -21,7 +20,8 @@ from common.precision import (
     detect_hardware,
     select_device,
 )
-from common.speedups import COMPILE_FROM_FLOPS, default_speedups
+from common.run.speedups import COMPILE_FROM_FLOPS, default_speedups
+from common.support.errors import UserError
 from helpers import ROOT, SMALL, on_cpu
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from bench.faults import fault_run
-from common.metrics import read_metrics, read_summary
 from common.model import GPTModel
-from common.runlog import Run
+from common.run.metrics import read_metrics, read_summary
+from common.run.runlog import Run
 from helpers import (
     DDP,
     ORIG,
@@ -147,14 +147,14 @@ def test_a_non_finite_loss_stops_the_run_and_spares_the_checkpoint():
 
 
 def test_the_weights_are_saved_before_the_last_evaluation(monkeypatch):
-    monkeypatch.setattr("common.runlog.evaluate", lambda *args: 1 / 0)
+    monkeypatch.setattr("common.run.runlog.evaluate", lambda *args: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         call(TUNED, *QUICK, "--steps", 2, "--eval-every", 0, "--out", "run")
     assert saved("run").step == 2
 
 
 def test_by_default_the_clock_decides_when_to_save(monkeypatch):
-    monkeypatch.setattr("common.runlog.SAVE_SECONDS", 0)
+    monkeypatch.setattr("common.run.runlog.SAVE_SECONDS", 0)
     crash_after(2, TUNED, *QUICK, "--out", "run")
     assert saved("run").step == 2
 

@@ -16,9 +16,9 @@ import torch
 
 import common.data
 import common.model
-import common.plan
-import common.runlog
-from common.metrics import read_metrics, read_summary
+import common.run.plan
+import common.run.runlog
+from common.run.metrics import read_metrics, read_summary
 from helpers import (
     BRIEF,
     DDP,
@@ -177,7 +177,7 @@ def test_an_ordinary_step_reads_nothing_back_from_the_device(monkeypatch):
 
     zeros, meta = torch.zeros, torch.zeros(4, 16, dtype=torch.int64, device="meta")
     to = torch.nn.Module.to
-    monkeypatch.setattr(common.runlog, "Run", Unobserved)
+    monkeypatch.setattr(common.run.runlog, "Run", Unobserved)
     monkeypatch.setattr(common.model.GPTModel, "to", lambda model, _: to(model, "meta"))
     monkeypatch.setattr(common.data.TrainingData, "micro_batches", lambda *_: [(meta, meta)] * 2)
     monkeypatch.setattr(torch, "zeros", lambda *a, **k: zeros(*a, **k | {"device": "meta"}))
@@ -208,11 +208,13 @@ def test_without_a_compiler(monkeypatch):
     broken = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(Path("empty").resolve())}
     spawn(TUNED, *QUICK, "--dry-run", "--compile", env=broken).refused("compiler", "--no-compile")
 
-    defaults = common.plan.default_speedups
+    defaults = common.run.plan.default_speedups
     monkeypatch.setattr(
-        common.plan, "default_speedups", lambda *a: dataclasses.replace(defaults(*a), compile=True)
+        common.run.plan,
+        "default_speedups",
+        lambda *a: dataclasses.replace(defaults(*a), compile=True),
     )
-    monkeypatch.setattr("common.speedups.why_compile_fails", lambda device: "no Triton")
+    monkeypatch.setattr("common.run.speedups.why_compile_fails", lambda device: "no Triton")
     assert (
         "off: a trial compilation failed (no Triton)" in call(TUNED, *QUICK, "--dry-run").ok().out
     )

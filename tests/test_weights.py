@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from llms_from_scratch import ch04
 from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, pipeline
 
-from common.book_format import book_config
 from common.data import TrainingData
-from common.errors import UserError
-from common.inference import open_model
-from common.weights import load_pretrained
+from common.formats.book_format import book_config
+from common.formats.weights import load_pretrained
+from common.run.inference import open_model
+from common.support.errors import UserError
 from helpers import (
     BRIEF,
     CPU,

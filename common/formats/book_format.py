@@ -1,0 +1,97 @@
+"""The state dicts of the book's models, to ours and back."""
+
+import re
+from typing import Any
+
+import torch
+
+from ..config import PRESETS, ModelConfig
+from ..model import State
+from ..support.errors import UserError
+
+GPT2_HEADS = {PRESETS[p].emb_dim: PRESETS[p].n_heads for p in ("124m", "355m", "774m", "1558m")}
+PROJECTIONS = ("W_query", "W_key", "W_value")  # their order in our merged qkv
+
+
+def find_state(contents: Any, label: str) -> State:
+    """The tensors of a loaded file, without the prefixes that compile and DDP add."""
+    for key in ("model_state_dict", "state_dict", "model"):  # as in model_and_optimizer.pth
+        if isinstance(contents, dict) and isinstance(contents.get(key), dict):
+            contents = contents[key]
+    items = contents.items() if isinstance(contents, dict) else ()
+    state = {
+        re.sub(r"^(module\.|_orig_mod\.)+", "", str(name)).replace("._orig_mod.", "."): tensor
+        for name, tensor in items
+        if isinstance(tensor, torch.Tensor)
+    }
+    if not state:
+        raise UserError(f"{label} holds no model weights. Save model.state_dict() and give that.")
+    if any("lora" in name.lower() for name in state):
+        raise UserError(f"{label} holds LoRA layers. Merge them into the base weights first.")
+    return state
+
+
+def from_book(state: State, label: str, n_heads: int | None) -> tuple[ModelConfig, State]:
+    """Takes chapter 4's layout, or that of the book's speed scripts."""
+    weights = {}
+    for name, tensor in state.items():
+        name = re.sub(r"\.shift$", ".bias", re.sub(r"\.scale$", ".weight", name))
+        if not name.endswith(".mask"):
+            weights[name.replace(".att.proj.", ".att.out_proj.")] = tensor
+    for name in [name for name in weights if ".W_query." in name]:
+        parts = [name.replace("W_query", projection) for projection in PROJECTIONS]
+        if all(part in weights and weights[part].shape == weights[name].shape for part in parts):
+            weights[name.replace("W_query", "qkv")] = torch.cat([weights.pop(p) for p in parts])
+    tables = ("tok_emb.weight", "pos_emb.weight", "out_head.weight")
+    if missing := [name for name in tables if name not in weights or weights[name].ndim != 2]:
+        raise UserError(
+            f"{label} is another architecture: it has no {missing[0]}, and has keys such as "
+            f"{list(state)[:3]}. Only the book's GPTModel and GPT-2 load."
+        )
+    embedding, positions, head = (weights[name] for name in tables)
+    if len(head) != len(embedding):
+        raise UserError(
+            f"{label} is a classifier: its out_head has {len(head)} outputs, not one for each "
+            "token. Give the language model that it was fine-tuned from."
+        )
+    cfg = ModelConfig(
+        vocab_size=len(embedding),
+        context_length=len(positions),
+        emb_dim=embedding.shape[1],
+        n_heads=_head_count(embedding.shape[1], n_heads, label),
+        n_layers=len({name.split(".")[1] for name in weights if name.startswith("trf_blocks.")}),
+        qkv_bias="trf_blocks.0.att.qkv.bias" in weights,
+        tie_head=head.data_ptr() == embedding.data_ptr(),
+    )
+    return cfg, weights
+
+
+def _head_count(width: int, given: int | None, label: str) -> int:
+    n_heads = given or GPT2_HEADS.get(width)
+    if n_heads is None:
+        raise UserError(
+            f"{label} does not record its number of attention heads, and width {width} is not one "
+            "of GPT-2's. Give --n-heads, from the config that you trained with."
+        )
+    if width % n_heads:
+        raise UserError(f"--n-heads {n_heads} does not divide the width of {label}, {width}.")
+    return n_heads
+
+
+def to_book(cfg: ModelConfig, weights: State) -> State:
+    """What chapter 4's GPTModel loads with strict=True."""
+    state = {}
+    for name, tensor in weights.items():
+        if ".qkv." in name:
+            for projection, part in zip(PROJECTIONS, tensor.chunk(3), strict=True):
+                state[name.replace("qkv", projection)] = part.clone()
+        elif "norm" in name:
+            state[name.replace(".weight", ".scale").replace(".bias", ".shift")] = tensor
+        else:
+            state[name] = tensor
+    mask = torch.ones(cfg.context_length, cfg.context_length).triu(1)
+    return state | {f"trf_blocks.{layer}.att.mask": mask for layer in range(cfg.n_layers)}
+
+
+def book_config(cfg: ModelConfig) -> dict[str, Any]:
+    return {name: value for name, value in vars(cfg).items() if name != "tie_head"}

@@ -1,0 +1,109 @@
+"""Open any MODEL: a run folder, a Hugging Face folder or Hub id, or one of the book's files."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from ..config import ModelConfig
+from ..model import VOCAB_MULTIPLE, State, expected_shapes
+from ..support.errors import UserError
+from ..text.download import Fetch, file_in, hub_file
+from ..text.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
+from . import checkpoint
+from .book_format import find_state, from_book
+from .hf_format import WEIGHT_FILES, load_tensor_file, read_hf
+
+OPENAI_MODELS = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
+WEIGHT_SUFFIXES = (".pth", ".pt", ".bin", ".safetensors")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    cfg: ModelConfig
+    weights: State  # fp32, on the CPU, under our names, without padding
+    tokenizer: Tokenizer
+
+
+def load_pretrained(
+    model: str, n_heads: int | None = None, tokenizer_name: str | None = None
+) -> Pretrained:
+    cfg, weights, own = _read(model, n_heads, tokenizer_name)
+    if n_heads not in (None, cfg.n_heads):
+        raise UserError(f"{model} has {cfg.n_heads} heads, not {n_heads}. Leave out --n-heads.")
+    tokenizer = own if own and not tokenizer_name else load_tokenizer(tokenizer_name or "gpt2")
+    if own and own.fingerprint != tokenizer.fingerprint:
+        raise UserError(
+            f"Wrong tokenizer: {model} was trained with {own.name}, not {tokenizer.name}. "
+            "Leave out --tokenizer."
+        )
+    size = tokenizer.vocab_size
+    if cfg.vocab_size not in (size, size + -size % VOCAB_MULTIPLE):
+        raise UserError(
+            f"Wrong tokenizer: {model} has a vocabulary of {cfg.vocab_size:,}, and "
+            f"{tokenizer.name} has {size:,}. Name the one it was trained with in --tokenizer."
+        )
+    _check_shapes(cfg, weights, model)
+    weights = {name: tensor.detach().float().contiguous() for name, tensor in weights.items()}
+    weights["tok_emb.weight"] = weights["tok_emb.weight"][:size]
+    head = weights["tok_emb.weight" if cfg.tie_head else "out_head.weight"]
+    weights["out_head.weight"] = head[:size]
+    return Pretrained(replace(cfg, vocab_size=size), weights, tokenizer)
+
+
+def _read(
+    model: str, n_heads: int | None, tokenizer_name: str | None
+) -> tuple[ModelConfig, State, Tokenizer | None]:
+    path = Path(model).expanduser()
+    if (path / checkpoint.FILE_NAME).is_file():
+        path /= checkpoint.FILE_NAME
+    elif path.name in WEIGHT_FILES and file_in(path.parent, "config.json"):
+        path = path.parent
+    if path.is_file():
+        contents = load_tensor_file(path)
+        if checkpoint.is_checkpoint(contents):
+            saved = checkpoint.parse_checkpoint(contents, path)
+            return saved.cfg.model, saved.weights, saved.tokenizer
+        return *from_book(find_state(contents, model), model, n_heads), None
+    fetch = _fetcher(model, path)
+    cfg, weights = read_hf(fetch, model)
+    try:
+        return cfg, weights, find_tokenizer(model, fetch)
+    except UserError:
+        if not tokenizer_name:
+            raise
+        return cfg, weights, None  # its own is unreadable, and the user has named another
+
+
+def _fetcher(model: str, path: Path) -> Fetch:
+    # The book's download script leaves a folder called gpt2, which holds no model of this kind.
+    if model in OPENAI_MODELS and not (path / "config.json").is_file():
+        model = f"openai-community/{model}"
+    elif path.is_dir():
+        return partial(file_in, path)
+    elif (
+        not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model)
+        or model.endswith(WEIGHT_SUFFIXES)
+        or ("/" in model and path.parent.is_dir())
+    ):
+        raise UserError(
+            f"{model}: no such file or folder. Give a run folder, a .pth file, a Hugging Face "
+            f"folder or Hub id, or one of {', '.join(OPENAI_MODELS)}."
+        )
+    remedy = "There is no such file or folder here either. Check the name, or give a local copy."
+    return partial(hub_file, model, remedy=remedy)
+
+
+def _check_shapes(cfg: ModelConfig, weights: State, label: str) -> None:
+    expected = expected_shapes(cfg)
+    faults = [f"it lacks {name}" for name in expected if name not in weights]
+    for name, tensor in weights.items():
+        if name not in expected:
+            faults.append(f"it has an unknown {name}")
+        elif tensor.shape != expected[name] or not tensor.is_floating_point():
+            faults.append(f"{name} is {tensor.dtype} {list(tensor.shape)}")
+    if faults or not cfg.n_layers:
+        raise UserError(
+            f"{label} is incomplete or another architecture: "
+            f"{'; '.join(faults[:3]) or 'it has no blocks'}. Only GPTModel and GPT-2 load."
+        )

@@ -1,0 +1,1 @@
+"""Tuned forms of the lesson's techniques, each tested against the simple one."""

@@ -1,0 +1,1 @@
+"""The clock, FLOPs, memory, the dtype audit and evaluation."""

@@ -1,0 +1,83 @@
+"""Measure what a matmul really does: how many bits it keeps, how far off and how fast it is."""
+
+import torch
+from torch import Tensor
+
+from ..fp8 import ScaledTensor, fp8_dtypes
+from ..fp8_linear import scaled_matmul
+from ..kernels.matmul import onednn_mm
+from ..loss import Matmul
+from ..precision import Precision
+from .timing import now
+
+MANTISSA_BITS = {"fp32": 23, "tf32": 10, "fp16": 10, "bf16": 7, "fp8": 3}
+
+
+def matmul_in(precision: Precision, onednn: bool = False) -> Matmul:
+    """a @ b, the way a linear layer computes it under this precision."""
+
+    def through_autocast(a: Tensor, b: Tensor) -> Tensor:
+        with precision.autocast():
+            return a @ b
+
+    def through_fp8(a: Tensor, b: Tensor) -> Tensor:
+        e4m3, _ = fp8_dtypes(precision.hardware.fp8_fnuz)
+        a8, b8 = ScaledTensor.quantize(a, e4m3), ScaledTensor.quantize(b, e4m3)
+        return scaled_matmul(a8, b8, torch.float32, precision.hardware.fp8)
+
+    if precision.name == "fp8":
+        return through_fp8
+    return onednn_mm if onednn else through_autocast
+
+
+def mantissa_bits(matmul: Matmul, device: torch.device) -> int:
+    """Send 1 and 1 + 2^-k through a matmul. Their gap survives only while bit k does."""
+    size = 256  # a small matmul may be kept off the tensor cores
+    gaps = 2.0 ** -torch.arange(1.0, 24.0)
+    a = torch.ones(size, size)
+    a[1:24, 0] += gaps
+    a[0, 1] = 1.75  # 448 / 256: this makes fp8's scale a power of two, which moves no bits
+    column = matmul(a.to(device), torch.eye(size, device=device))[:24, 0].float().cpu()
+    survived = ((column[1:] - column[0]) / gaps - 1).abs() < 0.25
+    return int(survived.cumprod(0).sum())
+
+
+def relative_error(matmul: Matmul, device: torch.device) -> float:
+    a, b = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0))
+    exact = a.double() @ b.double()
+    result = matmul(a.to(device), b.to(device)).cpu().double()
+    return float((result - exact).norm() / exact.norm())
+
+
+def matmul_rate(
+    matmul: Matmul, device: torch.device, dtype: torch.dtype, seconds: float = 0.3
+) -> float:
+    """FLOPs a second: the best of repeated square matmuls, as large as the time allows."""
+    size, best, deadline = 256, 0.0, now(device) + seconds
+    generator = torch.Generator(device).manual_seed(0)
+    while True:
+        a = torch.randn(size, size, generator=generator, device=device).to(dtype)
+        for _ in range(2):  # the first call at a size also builds its kernel
+            start = now(device)
+            matmul(a, a.T)
+            took = now(device) - start
+            best = max(best, 2 * size**3 / took)
+        if size < 8192 and took < 0.01:
+            size *= 2
+        elif now(device) > deadline:
+            return best
+
+
+def probe_report(precision: Precision, device: torch.device, onednn: bool = False) -> str:
+    """A warning if the matmuls contradict the settings, whatever the flags say. Else ""."""
+    if precision.name not in ("fp32", "tf32"):
+        return ""
+    bits = mantissa_bits(matmul_in(precision, onednn), device)
+    if precision.name == "tf32" and bits == MANTISSA_BITS["fp32"]:
+        return "TF32 is allowed, but a test matmul kept all 23 mantissa bits: it is not in use"
+    if bits < MANTISSA_BITS[precision.name]:
+        return (
+            f"{precision.name} was asked for, but a test matmul kept only {bits} of "
+            f"{MANTISSA_BITS[precision.name]} mantissa bits: a driver or variable overrides torch"
+        )
+    return ""

@@ -1,0 +1,1 @@
+"""Options, the plan, the run folder, reports and signals."""

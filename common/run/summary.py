@@ -1,0 +1,114 @@
+"""The end of a run: summary.json, the closing lines, the chart and a sample."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import torch
+
+from ..generate import Sampling, generate_text
+from ..measure.audit import Audit
+from ..measure.flops import count_parameters, flops_per_token, known_peak
+from ..measure.memory import gigabytes, peak_bytes
+from ..measure.probe import matmul_in, matmul_rate
+from ..measure.timing import Clock
+from ..model import GPTModel
+from ..support.storage import write_text
+from .metrics import FORMAT_VERSION, SUMMARY
+from .plan import Plan
+from .plot import plot_runs
+from .report import row, versions
+
+
+def close_run(
+    plan: Plan, model: GPTModel, audit: Audit, clock: Clock, outcome: dict
+) -> Iterator[str]:
+    """Every rank calls this. Rank 0 writes the files, and is given the lines to print."""
+    folder, tokens = plan.folder.path, outcome["steps"] * plan.cfg.tokens_per_step
+    peak, peak_kind = max(plan.world.gather(peak_bytes(plan.world.device)))
+    # A resumed run's average may span devices, so MFU is of this process's steps alone.
+    use = _utilisation(plan, clock.recent_rate) if clock.laps else {"mfu": None}
+    if not plan.world.is_main:
+        return
+    if not clock.laps and (folder / SUMMARY).exists():  # it describes the steps; this run has none
+        yield "That run has finished. Give more --steps to extend it."
+    else:
+        summary = outcome | {
+            "tokens": tokens,
+            "tokens_per_second": tokens / clock.train_seconds,
+            "train_seconds": clock.train_seconds,
+            "other_seconds": clock.other_seconds,
+            "peak_memory_bytes": peak,
+            "recent_tokens_per_second": [count / seconds for count, seconds in clock.laps],
+        }
+        summary |= use | _describe_run(plan, audit)
+        write_text(folder / SUMMARY, json.dumps(summary, indent=1))
+        yield "\n" + _closing_report(summary, peak_kind)
+    plot_runs([folder], folder / "loss.png")
+    if plan.args.sample_tokens:
+        yield row("Sample", repr(_sample(plan, model)))
+    yield row("Written", f"{folder}: {', '.join(sorted(p.name for p in folder.glob('[!.]*')))}")
+
+
+def _sample(plan: Plan, model: GPTModel) -> str:
+    sampling = Sampling(temperature=0.8, top_k=40, seed=plan.cfg.seed)
+    prompt, length = plan.args.prompt, plan.args.sample_tokens
+    pieces = generate_text(model.eval(), plan.tokenizer, prompt, length, sampling, plan.precision)
+    return prompt + "".join(pieces)
+
+
+def _utilisation(plan: Plan, tokens_per_second: float) -> dict:
+    """MFU against the card's known peak, else against a matmul timed now, else none."""
+    cfg, precision, device = plan.cfg, plan.precision, plan.world.device
+    achieved = tokens_per_second * flops_per_token(cfg.model, cfg.context_length) / plan.world.size
+    peak, basis = known_peak(precision), "the card's dense peak"
+    if peak is None and not precision.emulated and precision.name != "fp8":
+        peak = matmul_rate(matmul_in(precision, cfg.speedups.onednn), device, precision.dtype)
+        basis = "a matmul rate measured just now"
+    if peak is None or achieved > peak:  # then the measurement was disturbed, and is no limit
+        return {"model_flops_per_second": achieved, "mfu": None}
+    return {
+        "model_flops_per_second": achieved,
+        "mfu": achieved / peak,
+        "mfu_basis": f"{peak / 1e12:.3g} TFLOP/s, {basis}",
+    }
+
+
+def _describe_run(plan: Plan, audit: Audit) -> dict:
+    """The part of summary.json that says what was run, and on what."""
+    precision = plan.precision
+    return {
+        "format_version": FORMAT_VERSION,
+        "corpus_tokens": len(plan.data.corpus.tokens),
+        "parameters": count_parameters(plan.cfg.model),
+        "settings": asdict(plan.cfg),
+        "versions": versions(),
+        "hardware": asdict(precision.hardware)
+        | {"ranks": plan.world.size, "threads": torch.get_num_threads()},
+        "precision": {
+            "name": precision.name,
+            "dtype": str(precision.dtype),
+            "tf32": precision.tf32,
+            "loss_scaling": precision.loss_scaling,
+            "emulated": precision.emulated,
+            "measured_flop_shares": audit.shares(),
+        },
+    }
+
+
+def _closing_report(summary: dict, memory_kind: str) -> str:
+    aside = ", ".join(f"{name} {time:.1f} s" for name, time in summary["other_seconds"].items())
+    skipped = f"{summary['skipped_steps']} step(s), whose fp16 gradients overflowed"
+    rows = [
+        ("Validation", f"loss {summary['val_loss']:.4f} after {summary['steps']:,} steps"),
+        (
+            "Speed",
+            f"{summary['tokens_per_second']:,.0f} tokens/s: "
+            f"{summary['tokens']:,} tokens in {summary['train_seconds']:.1f} s of training",
+        ),
+        ("Off the clock", aside),
+        ("MFU", summary["mfu"] and f"{summary['mfu']:.0%} of {summary['mfu_basis']}"),
+        ("Skipped", summary["precision"]["loss_scaling"] and skipped),
+        ("Peak memory", f"{gigabytes(summary['peak_memory_bytes'])} ({memory_kind})"),
+    ]
+    return "\n".join(row(label, text) for label, text in rows if text)

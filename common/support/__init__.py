@@ -1,0 +1,1 @@
+"""Errors, storage, and the names that earlier releases offered."""
