@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from common.formats.checkpoint import FILE_NAME, load_checkpoint
-from common.run.metrics import read_metrics
+from common.formats.metrics import read_metrics
 from common.support.errors import UserError
 
 from .launch import DDP, TUNED, command, progress, run, table

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from common.run.metrics import read_metrics, read_summary
+from common.formats.metrics import read_metrics, read_summary
 from common.support.errors import UserError
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from common.config import ModelConfig
 from common.formats.book_format import book_config
-from common.kernels.matmul import OneDNNLinear
+from common.kernels.onednn import OneDNNLinear
 from common.measure.memory import peak_bytes, reuse_freed_memory
 from common.measure.timing import now
 from common.precision import choose_precision, detect_hardware

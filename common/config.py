@@ -1,6 +1,6 @@
-"""The settings of a model and of a run, as plain data."""
+"""The settings of a model and of a run, as plain data that nobody changes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 PRECISIONS = ("auto", "fp32", "tf32", "bf16", "fp16", "fp8")
 
@@ -17,6 +17,8 @@ class ModelConfig:
     drop_rate: float = 0.0
     qkv_bias: bool = False
     tie_head: bool = False  # OpenAI's GPT-2 uses one matrix as tok_emb and as out_head
+    arch: str = "gpt2"  # model.py, or "qwen3" for qwen3.py
+    exact_gelu: bool = False  # nanoGPT's models were trained with it
 
 
 @dataclass(frozen=True)
@@ -71,11 +73,14 @@ class Recipe:
     clip: float  # 0 means no clipping
     dropout: float
     lr: float | None  # None means the preset's
+    beta1: float = 0.9
+    momentum: float = 0.95  # Muon's
 
 
 RECIPES = {
     "book": Recipe(False, False, True, beta2=0.999, clip=0.0, dropout=0.1, lr=5e-4),
     "tuned": Recipe(True, True, False, beta2=0.95, clip=1.0, dropout=0.0, lr=None),
+    "modern": Recipe(True, True, False, 0.95, 1.0, 0.0, None, beta1=0.8, momentum=0.85),
 }
 
 
@@ -105,6 +110,21 @@ class RunConfig:
     eval_every: int
     eval_tokens: int
     save_every: int | None  # None means by the clock
+    schedule: str | None = None  # cosine, linear or constant; None goes by the recipe's decay_lr
+    final_lr_share: float = 0.1
+    shift_windows: bool = False
+    computed_order: bool = False
+    text_field: list[str] = field(default_factory=list)
+    val_data: list[str] = field(default_factory=list)
+    val_tokens: int | None = None
+    max_tokens: int | None = None
+    reader: int = 2  # the version of the rules by which files became tokens
+    vocab_size: int | None = None  # asked for, if the tokenizer was learnt from the text
+    minutes: float | None = None  # that `steps` was chosen to fill
+    target_loss: float | None = None
+    keep_every: int = 0
+    task: str | None = None
+    task_data: str | None = None
 
     @property
     def tokens_per_step(self) -> int:

@@ -1,20 +1,19 @@
 """The processes of a run. One process is simply rank 0 of 1, so callers need no branches."""
 
 import os
-import time
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .precision import select_device
-from .support.errors import UserError, first_line
+from .support.errors import NETWORK_ADVICE, UserError, first_line
+from .support.rendezvous import fresh_store, private_store
 
 T = TypeVar("T")
 
@@ -26,6 +25,7 @@ class World:
     size: int = 1
     local_size: int = 1  # ranks on this machine
     note: str = ""  # for the report
+    patient_group: Any = None  # the same ranks, with no time limit to speak of
 
     @property
     def is_main(self) -> bool:
@@ -46,13 +46,18 @@ class World:
         return values
 
     @contextmanager
-    def fail_together(self) -> Iterator[None]:
-        """An error on one rank is raised on all, so that none is left waiting for it."""
+    def fail_together(self, patient: bool = False) -> Iterator[None]:
+        """An error on one rank is raised on all, so that none is left waiting for it.
+
+        `patient` is for work that may take hours, such as tokenising. It never times out.
+        """
         message = None
         try:
             yield
         except UserError as error:
             message = str(error)
+        if patient and self.patient_group is not None:
+            dist.all_reduce(torch.zeros(1), group=self.patient_group)
         for failure in self.gather(message):
             if failure:
                 raise UserError(failure)
@@ -93,14 +98,16 @@ def process_group(device_request: str, timeout_seconds: float = 600) -> Iterator
     timeout = timedelta(seconds=timeout_seconds)
     backend = backend_for(device)
     try:
-        store = _fresh_store(timeout) if launched else _private_store()
+        store = fresh_store(timeout) if launched else private_store()
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        patient_group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
     except RuntimeError as error:
         raise UserError(
             f"The ranks could not connect ({first_line(error)}). Check that every machine was "
-            "started and can reach the others. On one machine, try --local-addr 127.0.0.1."
+            "started and can reach the others. On one machine, try --local-addr 127.0.0.1. "
+            + NETWORK_ADVICE
         ) from None
-    yield World(device, rank, size, local_size, note or idle)
+    yield World(device, rank, size, local_size, note or idle, patient_group)
     dist.destroy_process_group()  # not after an error: it could wait for a rank that is dead
 
 
@@ -136,28 +143,3 @@ def backend_for(device: torch.device) -> str:
     return "cpu:gloo,xpu:xccl" if device.type == "xpu" else "gloo"  # Windows has no NCCL
 
 
-def _private_store() -> dist.Store:
-    if hasattr(dist, "HashStore"):
-        return dist.HashStore()
-    return dist.TCPStore("127.0.0.1", 0, 1, is_master=True, use_libuv=False)  # Windows
-
-
-def _fresh_store(timeout: timedelta) -> dist.Store:
-    """torchrun's store outlives a restart, and still holds the addresses of the dead ranks.
-
-    So the ranks agree on a new prefix: each asks under a new name, and rank 0 answers.
-    """
-    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    name = uuid.uuid4().hex
-    store.set(f"asks/{rank}", name)
-    deadline = time.monotonic() + timeout.total_seconds()
-    while rank == 0 and store.add(f"{name}/answered", 0) < size - 1:
-        for other in range(1, size):
-            store.set(f"answer/{store.get(f'asks/{other}').decode()}", name)
-        if time.monotonic() > deadline:
-            raise RuntimeError("a rank did not start in time")
-        time.sleep(0.01)
-    if rank != 0:
-        name = store.get(f"answer/{name}").decode()
-        store.add(f"{name}/answered", 1)
-    return dist.PrefixStore(name, store)

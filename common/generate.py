@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .layers import KVCache
-from .model import GPTModel
+from .model import GPTModel, KVCache
 from .precision import Precision
 from .support.errors import UserError
 from .text.token_cache import encode_stream
@@ -22,6 +21,7 @@ class Sampling:
     top_k: int | None = None
     top_p: float = 1.0
     seed: int = 0
+    stop_at_end: bool = False  # at the first end-of-text token, which is not shown
 
 
 def pick_token(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
@@ -47,7 +47,7 @@ def generate_tokens(
 ) -> Iterator[int]:
     """The model must be in evaluation mode."""
     generator = torch.Generator().manual_seed(sampling.seed)  # training's draws stay untouched
-    window, device = model.cfg.context_length, model.pos_emb.weight.device
+    window, device = model.cfg.context_length, model.tok_emb.weight.device
     tokens = list(prompt)
     caches = [KVCache(min(len(prompt) + max_new_tokens, window)) for _ in model.trf_blocks]
     for _ in range(max_new_tokens):
@@ -75,5 +75,7 @@ def generate_text(
     start = start or [tokenizer.end_of_text]
     decoder = codecs.getincrementaldecoder("utf-8")("replace")  # holds back half a character
     for token in generate_tokens(model, start, max_new_tokens, sampling, precision, use_cache):
+        if sampling.stop_at_end and token == tokenizer.end_of_text:
+            break
         yield decoder.decode(tokenizer.token_bytes(token))
     yield decoder.decode(b"", final=True)

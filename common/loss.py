@@ -1,136 +1,68 @@
 """The output layer and the cross-entropy in one, a chunk of tokens at a time.
 
-The logits, (tokens, 50257), are by far the largest tensor of a step, and the plain loss makes
-four of that size. But the gradient with respect to them is simply `softmax - one_hot`. So a chunk
-of logits can be turned into its gradient in place, used, and dropped before the next is made.
-On a CPU each chunk is cut along the vocabulary too, into tiles that fit the cache.
+The logits, (tokens, 50257), are by far the largest tensor of a step, and the plain loss and its
+gradient make four of that size. But a token's loss is `logsumexp(logits) - logits[target]`, whose
+gradient is simply `softmax(logits) - one_hot(target)`. So each chunk of logits can be turned into
+its gradient at once, pushed back through the output layer, and dropped before the next is made.
+
+This file imports only torch, so you can copy it. kernels/ has tuned forms of the same sums.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-Matmul = Callable[[Tensor, Tensor], Tensor]
-
+IGNORED = -100  # a target that does not count, as in F.cross_entropy
 CPU_CHUNK_TOKENS = 256  # fewer make the matmuls slow; more take memory
 GPU_CHUNK_TOKENS = 4096
-CPU_TILE = 4192  # rows of the vocabulary; 12 of these make 50,304
-# The gradients are made before the loss scaler has its say, so fp16 needs a scale of its own to
-# keep probabilities near 1 / 50,257 from underflowing.
-FP16_LIFT = 256.0
 
 
 def chunked_cross_entropy(
-    hidden: Tensor,
-    weight: Tensor,
-    targets: Tensor,
-    vocab_size: int,
-    matmul: Matmul = torch.mm,
+    hidden: Tensor,  # (tokens, emb_dim)
+    weight: Tensor,  # (vocab_size or more, emb_dim)
+    targets: Tensor,  # (tokens,)
+    vocab_size: int | None = None,
+    *,
     chunk_tokens: int | None = None,
 ) -> Tensor:
-    """F.cross_entropy(hidden @ weight[:vocab_size].T, targets), without the full logits.
-
-    hidden: (tokens, emb_dim), weight: (padded vocabulary, emb_dim), targets: (tokens,)
-    """
+    """F.cross_entropy(hidden @ weight[:vocab_size].T, targets), without the full logits."""
     device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     chunk = chunk_tokens or (CPU_CHUNK_TOKENS if hidden.is_cpu else GPU_CHUNK_TOKENS)
-    with torch.autocast(device, enabled=False):  # every cast below is deliberate
-        return _ChunkedLoss.apply(hidden, weight, targets, vocab_size, matmul, chunk, dtype)
+    # Not fp16: these gradients are made before any loss scaling, and would underflow.
+    bf16 = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
+    dtype = torch.bfloat16 if bf16 else weight.dtype
+    with torch.autocast(device, enabled=False):
+        options = vocab_size or len(weight), chunk, dtype, torch.is_grad_enabled()
+        return ChunkedLoss.apply(hidden, weight, targets, *options)
 
 
-class _ChunkedLoss(torch.autograd.Function):
+class ChunkedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        targets: Tensor,
-        vocab_size: int,
-        matmul: Matmul,
-        chunk: int,
-        dtype: torch.dtype,
-    ) -> Tensor:
-        size = CPU_TILE if hidden.is_cpu and not torch.compiler.is_compiling() else len(weight)
-        w_tiles = [w.to(dtype) for w in weight.split(size)]  # each (tile, emb_dim)
-        grad_weight = torch.zeros_like(weight)
-        # The matmuls are fastest giving (emb_dim, tile): add up that way round, and turn once.
-        turned = [grad_weight[i : i + size] for i in range(0, len(weight), size)]
-        turned = [tile.view(weight.shape[1], -1) for tile in turned]
-
-        losses, grad_hidden = [], []
-        for x, y in zip(hidden.to(dtype).split(chunk), targets.split(chunk), strict=True):
-            loss, tiles, shares = _softmax_of_wrong_tokens(x, y, w_tiles, vocab_size, matmul)
-            losses.append(loss)
-            grad_hidden.append(_push_back(tiles, shares, x, w_tiles, turned, matmul))
-        for tile in turned:
-            tile.view(-1, len(tile)).copy_(tile.T.contiguous())
-
-        # That leaves the targets' own entries of softmax - one_hot: their probability minus 1.
-        loss = torch.cat(losses)
-        at_target = torch.expm1(-loss)[:, None]
-        grad_weight.index_add_(0, targets, at_target * hidden.to(dtype))
-        from_targets = at_target * weight[targets].to(dtype)
-        ctx.save_for_backward(torch.cat(grad_hidden) + from_targets, grad_weight)
-        return loss.mean()
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, *options: Any) -> Tensor:
+        vocab_size, chunk, dtype, training = options
+        wide = torch.promote_types(dtype, torch.float32)  # sums need at least fp32
+        w, total = weight.to(dtype), hidden.new_zeros((), dtype=wide)
+        grad_hidden, grad_weight = [], torch.zeros_like(weight) if training else None
+        for x, y in zip(hidden.to(dtype).split(chunk), targets[:, None].split(chunk), strict=True):
+            counts = y != IGNORED  # (chunk, 1)
+            y = y * counts
+            logits = x @ w.T  # (chunk, rows of weight)
+            logits[:, vocab_size:] = -torch.inf  # spare rows get a probability of 0
+            log_probs = logits.log_softmax(1, dtype=wide)
+            total -= (log_probs.gather(1, y) * counts).sum()
+            if grad_weight is not None:
+                minus_one = torch.full_like(y, -1, dtype=wide)
+                grad_logits = log_probs.exp_().scatter_add_(1, y, minus_one).to(dtype)
+                grad_hidden.append(grad_logits @ w * counts)  # any linear layer's backward pass
+                grad_weight += grad_logits.T @ (x * counts)
+        counted = (targets != IGNORED).sum()
+        if training:
+            ctx.save_for_backward(torch.cat(grad_hidden), grad_weight, counted)
+        return total / counted
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
-        factor = grad_loss / len(ctx.saved_tensors[0])  # brings in the loss scale, too
-        # In place, to spare a copy of the largest gradient. A compiler arranges that itself.
-        scale = torch.mul if torch.compiler.is_compiling() else Tensor.mul_
-        grad_hidden, grad_weight = (scale(grad, factor) for grad in ctx.saved_tensors)
-        return grad_hidden, grad_weight, None, None, None, None, None
-
-
-def _softmax_of_wrong_tokens(
-    x: Tensor, y: Tensor, w_tiles: list[Tensor], vocab_size: int, matmul: Matmul
-) -> tuple[Tensor, list[Tensor], Tensor]:
-    """Each token's loss, and the softmax with 0 at the targets, as `tiles[i] * shares[i]`."""
-    wide = torch.promote_types(x.dtype, torch.float32)
-    never = torch.finfo(wide).min  # a logit whose probability is 0
-    lift = FP16_LIFT if x.dtype == torch.float16 else 1
-    target_logit = x.new_zeros((len(x), 1), dtype=wide)
-    tiles, peaks, tops, start = [], [], [], 0
-    for w in w_tiles:
-        logits = matmul(x, w.T).to(wide)  # (chunk, tile)
-        column = (y[:, None] - start).clamp(0, len(w) - 1)
-        is_here, picked = column == y[:, None] - start, logits.gather(1, column)
-        target_logit = picked.where(is_here, target_logit)
-        logits.scatter_(1, column, picked.masked_fill(is_here, never))
-        logits[:, max(vocab_size - start, 0) :] = never  # padding
-        peaks.append(logits.amax(1))
-        softmax = torch.softmax(logits, 1, out=logits)  # of this tile alone
-        tops.append(softmax.amax(1))  # the largest probability cannot underflow
-        tiles.append((softmax if lift == 1 else softmax.mul_(lift)).to(x.dtype))
-        start += len(w)
-    # peak - log(top) is a tile's logsumexp. Measured from the target's logit, the target has 0.
-    log_odds = torch.stack(peaks) - target_logit.T - torch.stack(tops).log()  # (tiles, chunk)
-    log_odds = torch.cat([log_odds, torch.zeros_like(target_logit.T)])
-    return log_odds.logsumexp(0), tiles, log_odds.softmax(0)[:-1] / lift
-
-
-def _push_back(
-    tiles: list[Tensor],
-    shares: Tensor,
-    x: Tensor,
-    w_tiles: list[Tensor],
-    grad_w_tiles: list[Tensor],
-    matmul: Matmul,
-) -> Tensor:
-    """A linear layer's backward pass, tile by tile. Adds to grad_w_tiles, and returns x's."""
-    scale = _fp16_scale(x) if x.dtype == torch.float16 else shares.new_ones(())
-    x_t, grad_x = x.T.contiguous(), shares.new_zeros(x.shape)
-    for share, w, grad_w in zip(shares, w_tiles, grad_w_tiles, strict=True):
-        tile = tiles.pop(0)  # (chunk, tile). Its share goes onto the smaller matrices instead.
-        grad_x.addcmul_(matmul(tile, w), share[:, None])
-        grad_w.addcdiv_(matmul((x_t * (share * scale)).to(x.dtype), tile), scale)
-    return grad_x
-
-
-def _fp16_scale(x: Tensor) -> Tensor:
-    """As much as x.T @ tile has room for: the loss scaler could not cure an overflow here."""
-    worst = x.abs().sum(0, dtype=torch.float32).max()
-    return (2**15 / worst).clamp(max=2**15)
+        grad_hidden, grad_weight, counted = ctx.saved_tensors
+        factor = grad_loss / counted.clamp(min=1)  # the chain rule, and the mean
+        return grad_hidden * factor, grad_weight * factor, None, None, None, None, None

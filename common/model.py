@@ -1,110 +1,161 @@
-"""The book's GPT model, under the book's names."""
+"""The book's GPT, under the book's names, with no speed-up in it. faster.py adds those.
+
+Edit it freely: new layers, buffers and frozen parameters train, resume and sample.
+In the shapes, b is the number of sequences and n the number of tokens in each.
+"""
 
 import math
-from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from .config import RECIPES, ModelConfig, RunConfig, Speedups
-from .fp8_linear import convert_to_fp8
-from .kernels.matmul import onednn_mm
-from .layers import KVCache, TransformerBlock, dropout, layer_norm, linear
-from .loss import chunked_cross_entropy
-from .precision import Precision
+from .config import ModelConfig
 
 State = dict[str, Tensor]
-VOCAB_MULTIPLE = 64  # tensor cores work on tiles: 50,257 rows become 50,304
-INFERENCE = Speedups(mask_on_the_fly=True, native_layers=True, fused_attention=True)
+
+
+class LayerNorm(nn.LayerNorm):
+    """Inherits `weight` and `bias`, which the book calls scale and shift."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        centred = x - x.mean(-1, keepdim=True)
+        spread = (x.var(-1, correction=0, keepdim=True) + self.eps).sqrt()
+        return centred / spread * self.weight + self.bias
+
+
+class GELU(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        gate = torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
+        return x * (1 + gate) / 2
+
+
+class KVCache:
+    """One layer's keys and values so far, so that sampling computes each token once."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.length = 0
+
+    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        b, n_heads, n, head_dim = keys.shape
+        if self.length == 0:
+            self.store = keys.new_empty(2, b, n_heads, self.capacity, head_dim)
+        start, self.length = self.length, self.length + n
+        self.store[0, :, :, start : self.length] = keys
+        self.store[1, :, :, start : self.length] = values
+        return self.store[0, :, :, : self.length], self.store[1, :, :, : self.length]
+
+
+def future(n: int, device: torch.device | None = None) -> Tensor:
+    """(n, n): true where the row's token would look ahead to the column's."""
+    positions = torch.arange(n, device=device)
+    return positions > positions[:, None]
+
+
+class MultiHeadAttention(nn.Module):
+    mask: Tensor
+
+    def __init__(self, cfg: ModelConfig) -> None:
+        super().__init__()
+        self.n_heads = cfg.n_heads
+        self.qkv = nn.Linear(cfg.emb_dim, 3 * cfg.emb_dim, cfg.qkv_bias)  # W_query, W_key, W_value
+        self.out_proj = nn.Linear(cfg.emb_dim, cfg.emb_dim)
+        self.dropout = nn.Dropout(cfg.drop_rate)
+        self.register_buffer("mask", future(0), persistent=False)  # grows to the longest input
+
+    def forward(self, x: Tensor, cache: KVCache | None = None) -> Tensor:
+        # (b, n, 3 * emb_dim) -> three of (b, n_heads, n, head_dim)
+        parts = self.qkv(x).unflatten(-1, (3, self.n_heads, -1)).unbind(2)
+        queries, keys, values = (part.transpose(1, 2) for part in parts)
+        if cache is not None:
+            keys, values = cache.extend(keys, values)
+        context = self.attend(queries, keys, values)
+        return self.out_proj(context.transpose(1, 2).flatten(2))  # (b, n, emb_dim)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        n, seen = queries.shape[2], keys.shape[2]  # with a cache, the queries are the last n seen
+        scores = queries @ keys.mT / math.sqrt(keys.shape[3])  # (b, n_heads, n, seen)
+        scores.masked_fill_(self.causal_mask(seen, scores.device)[-n:], -math.inf)
+        return self.dropout(scores.softmax(-1)) @ values
+
+    def causal_mask(self, n: int, device: torch.device) -> Tensor:
+        if len(self.mask) < n:
+            self.mask = future(n, device)
+        return self.mask[:n, :n]
+
+
+class FeedForward(nn.Module):
+    def __init__(self, cfg: ModelConfig) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Linear(cfg.emb_dim, 4 * cfg.emb_dim),
+            nn.GELU() if cfg.exact_gelu else GELU(),
+            nn.Linear(4 * cfg.emb_dim, cfg.emb_dim),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layers(x)
+
+
+class TransformerBlock(nn.Module):
+    def __init__(self, cfg: ModelConfig) -> None:
+        super().__init__()
+        self.norm1: nn.Module = LayerNorm(cfg.emb_dim)
+        self.att = MultiHeadAttention(cfg)
+        self.norm2: nn.Module = LayerNorm(cfg.emb_dim)
+        self.ff: nn.Module = FeedForward(cfg)
+        self.drop_shortcut = nn.Dropout(cfg.drop_rate)
+
+    def forward(self, x: Tensor, cache: KVCache | None = None) -> Tensor:
+        x = x + self.drop_shortcut(self.att(self.norm1(x), cache))
+        return x + self.drop_shortcut(self.ff(self.norm2(x)))
 
 
 class GPTModel(nn.Module):
-    def __init__(self, cfg: ModelConfig, speedups: Speedups = INFERENCE) -> None:
+    def __init__(self, cfg: ModelConfig | dict) -> None:
         super().__init__()
-        self.cfg, self.speedups = cfg, speedups
-        rows = cfg.vocab_size + (-cfg.vocab_size % VOCAB_MULTIPLE if speedups.pad_vocab else 0)
-        self.tok_emb = nn.Embedding(rows if cfg.tie_head else cfg.vocab_size, cfg.emb_dim)
+        self.cfg = cfg = ModelConfig(**cfg) if isinstance(cfg, dict) else cfg
+        self.tok_emb = nn.Embedding(cfg.vocab_size, cfg.emb_dim)
         self.pos_emb = nn.Embedding(cfg.context_length, cfg.emb_dim)
-        self.drop_emb = dropout(cfg.drop_rate, speedups)
-        self.trf_blocks = nn.ModuleList(
-            TransformerBlock(cfg, speedups) for _ in range(cfg.n_layers)
-        )
-        self.final_norm = layer_norm(cfg.emb_dim, speedups)
-        self.out_head = linear(cfg.emb_dim, rows, speedups, bias=False)
+        self.drop_emb = nn.Dropout(cfg.drop_rate)
+        self.trf_blocks = nn.ModuleList(TransformerBlock(cfg) for _ in range(cfg.n_layers))
+        self.final_norm: nn.Module = LayerNorm(cfg.emb_dim)
+        self.out_head = nn.Linear(cfg.emb_dim, cfg.vocab_size, bias=False)
         if cfg.tie_head:
             self.out_head.weight = self.tok_emb.weight
 
     def forward(self, in_idx: Tensor, targets: Tensor | None = None) -> Tensor:
-        """The logits, (b, num_tokens, vocab_size). Given targets, the mean loss instead.
+        """The logits, (b, n, vocab_size). Given targets, (b, n), the mean loss instead.
 
-        With the loss inside the model, torch.compile sees both as one graph.
+        With the loss inside the model, a speed-up can treat it and the output layer as one.
         """
         x = self.hidden(in_idx)
-        if targets is None:
-            return self.logits(x)
-        x, targets = x.flatten(0, 1), targets.flatten()
-        if not self.speedups.chunked_loss:
-            return F.cross_entropy(self.logits(x), targets)
-        matmul = onednn_mm if self.speedups.onednn else torch.mm
-        return chunked_cross_entropy(x, self.out_head.weight, targets, self.cfg.vocab_size, matmul)
+        return self.logits(x) if targets is None else self.loss(x, targets)
+
+    def embed(self, in_idx: Tensor, start: int) -> Tensor:
+        positions = torch.arange(start, start + in_idx.shape[1], device=in_idx.device)
+        return self.tok_emb(in_idx) + self.pos_emb(positions)
 
     def hidden(self, in_idx: Tensor, caches: list[KVCache] | None = None) -> Tensor:
-        """(b, num_tokens) -> (b, num_tokens, emb_dim)"""
-        start = caches[0].length if caches else 0
-        positions = torch.arange(start, start + in_idx.shape[1], device=in_idx.device)
-        x = self.drop_emb(self.tok_emb(in_idx) + self.pos_emb(positions))
+        """(b, n) -> (b, n, emb_dim)"""
+        x = self.drop_emb(self.embed(in_idx, start=caches[0].length if caches else 0))
         for layer, block in enumerate(self.trf_blocks):
-            if self.speedups.activation_checkpointing and self.training:
-                x = checkpoint(block, x, use_reentrant=False)  # keep x alone; redo the rest
-            else:
-                x = block(x, caches[layer] if caches else None)
+            x = block(x, caches[layer] if caches else None)
         return self.final_norm(x)
 
     def logits(self, x: Tensor) -> Tensor:
-        logits = self.out_head(x)
-        padded = logits.shape[-1] > self.cfg.vocab_size
-        return logits[..., : self.cfg.vocab_size] if padded else logits
+        return self.out_head(x)[..., : self.cfg.vocab_size]  # out_head may have spare rows
+
+    def loss(self, x: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(self.logits(x.flatten(0, 1)), targets.flatten())
 
     def weights(self) -> State:
-        """The state dict without padding: the same whichever speed-ups are on."""
+        """The state dict without those spare rows."""
         state = self.state_dict()
         for name in ("tok_emb.weight", "out_head.weight"):
             state[name] = state[name][: self.cfg.vocab_size]
         return state
-
-
-def build_model(cfg: RunConfig, precision: Precision, weights: State | None = None) -> GPTModel:
-    """The model of a run, on the CPU, so that a seed gives the same weights on any device."""
-    if weights is None:
-        torch.manual_seed(cfg.seed)
-        plain = GPTModel(cfg.model)  # unpadded, so that no speed-up changes the random draws
-        if RECIPES[cfg.recipe].gpt2_init:
-            init_like_gpt2(plain)
-        weights = plain.weights()
-    return model_from_weights(cfg.model, weights, cfg.speedups, precision)
-
-
-def model_from_weights(
-    cfg: ModelConfig,
-    weights: State,
-    speedups: Speedups = INFERENCE,
-    precision: Precision | None = None,
-) -> GPTModel:
-    """The model takes the tensors over, so that a large one is never in memory twice."""
-    with torch.device("meta"):  # shapes only
-        model = GPTModel(cfg, speedups)
-    state = {}
-    for name, empty in model.state_dict().items():
-        padding = len(empty) - len(weights[name])
-        state[name] = F.pad(weights[name], (0, 0, 0, padding)) if padding else weights[name]
-    model.load_state_dict(state, assign=True)
-    if cfg.tie_head:
-        model.out_head.weight = model.tok_emb.weight
-    if precision is not None and precision.name == "fp8":
-        convert_to_fp8(model.trf_blocks, precision.hardware)
-    return model
 
 
 def init_like_gpt2(model: GPTModel) -> None:
@@ -117,8 +168,3 @@ def init_like_gpt2(model: GPTModel) -> None:
             nn.init.normal_(parameter, std=0.02)
         elif name.endswith("bias"):
             nn.init.zeros_(parameter)
-
-
-def expected_shapes(cfg: ModelConfig) -> dict[str, torch.Size]:
-    with torch.device("meta"):
-        return {k: v.shape for k, v in GPTModel(replace(cfg, tie_head=False)).weights().items()}

@@ -1,49 +1,68 @@
-"""The optimizer and the learning-rate schedule."""
+"""The size of an update: the learning-rate schedule, clipping and the optimizer."""
 
 import math
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .config import RECIPES, RunConfig
 from .muon import Muon
 from .precision import Precision
 
-FINAL_LR_SHARE = 0.1
+LINEAR_DECAY_SHARE = 0.8  # the linear schedule holds its peak, then falls over this much of the run
 
 
 def learning_rate(step: int, cfg: RunConfig) -> float:
-    """A straight warm-up, then half a cosine down to a tenth. Steps count from 1."""
+    """Steps count from 1."""
+    # AdamW's averages rest on few gradients at first, so start gently.
     if step <= cfg.warmup_steps:
         return cfg.lr * step / cfg.warmup_steps
-    if not RECIPES[cfg.recipe].decay_lr:
-        return cfg.lr
+    # Large steps make progress, and small ones at the end average out the batches' noise.
     progress = (step - cfg.warmup_steps - 1) / max(cfg.steps - cfg.warmup_steps - 1, 1)
-    cosine = (1 + math.cos(math.pi * progress)) / 2
-    return cfg.lr * (FINAL_LR_SHARE + (1 - FINAL_LR_SHARE) * cosine)
+    height = {
+        "constant": 1.0,
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+        "linear": min((1 - progress) / LINEAR_DECAY_SHARE, 1.0),
+    }[cfg.schedule or ("cosine" if RECIPES[cfg.recipe].decay_lr else "constant")]
+    return cfg.lr * (1 - (1 - cfg.final_lr_share) * (1 - height))
+
+
+def clip_gradients(model: nn.Module, limit: float) -> Tensor:
+    """Shrink the whole gradient to a norm of `limit`, so that one odd batch cannot wreck the run.
+
+    Returns the norm that it had. A limit of 0 only measures.
+    """
+    parameters = list(model.parameters())
+    norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+    # A CPU can look at the norm and save a pass. On a GPU, looking would cost a wait.
+    if limit and not (norm.is_cpu and norm <= limit):
+        nn.utils.clip_grads_with_norm_(parameters, limit, norm)
+    return norm
 
 
 def build_optimizer(model: nn.Module, cfg: RunConfig, precision: Precision) -> torch.optim.AdamW:
     recipe = RECIPES[cfg.recipe]
-    hidden: list[nn.Parameter] = []
-    embeddings: list[nn.Parameter] = []
-    vectors: list[nn.Parameter] = []
+    in_blocks, embeddings, vectors = [], [], []
     for name, parameter in model.named_parameters():
-        matrices = hidden if name.startswith("trf_blocks") else embeddings
-        (matrices if parameter.ndim == 2 else vectors).append(parameter)
+        if parameter.ndim != 2:
+            vectors.append(parameter)
+        elif name.startswith("trf_blocks"):
+            in_blocks.append(parameter)
+        else:
+            embeddings.append(parameter)
     groups: list[dict] = [
-        {"params": hidden, "muon": cfg.optimizer == "muon"},
+        {"params": in_blocks, "muon": cfg.optimizer == "muon"},
         {"params": embeddings},
         # Pulling gains and biases towards zero regularises nothing.
         {"params": vectors, "weight_decay": cfg.weight_decay if recipe.decay_all else 0.0},
     ]
     options: dict = {
         "lr": cfg.lr,
-        "betas": (0.9, recipe.beta2),
+        "betas": (recipe.beta1, recipe.beta2),
         "weight_decay": cfg.weight_decay,
         "fused": cfg.speedups.fused_optimizer or None,  # one pass over memory instead of several
     }
     if cfg.optimizer == "adamw":
         return torch.optim.AdamW(groups, **options)
     in_bf16 = precision.dtype == torch.bfloat16 and not precision.emulated
-    return Muon(groups, torch.bfloat16 if in_bf16 else torch.float32, **options)
+    return Muon(groups, torch.bfloat16 if in_bf16 else torch.float32, recipe.momentum, **options)

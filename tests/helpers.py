@@ -20,7 +20,7 @@ from common.config import ModelConfig
 from common.formats.checkpoint import load_checkpoint
 from common.model import GPTModel
 from common.precision import PrecisionError, choose_precision, detect_hardware, select_device
-from common.run.metrics import read_metrics
+from common.formats.metrics import read_metrics
 
 __all__ = ["DDP", "ORIG", "ROOT", "TUNED", "command"]
 

@@ -14,7 +14,7 @@ from torch._subclasses import FakeTensorMode
 
 from common import fp8_linear
 from common.fp8 import PLAIN_DTYPES, SCALED_DTYPES, ScaledTensor, widen
-from common.fp8_linear import Float8Linear, describe_fp8, scaled_matmul
+from common.fp8 import Float8Linear, describe_fp8, scaled_matmul
 from common.model import model_from_weights
 from common.precision import detect_hardware
 from helpers import (

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.config import Speedups
-from common.kernels.matmul import onednn_available, onednn_mm
+from common.kernels.onednn import onednn_available, onednn_mm
 from common.layers import FastDropout
 from common.loss import CPU_TILE, chunked_cross_entropy
 from common.model import model_from_weights

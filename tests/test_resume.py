@@ -13,7 +13,7 @@ import torch
 
 from bench.faults import fault_run
 from common.model import GPTModel
-from common.run.metrics import read_metrics, read_summary
+from common.formats.metrics import read_metrics, read_summary
 from common.run.runlog import Run
 from helpers import (
     DDP,

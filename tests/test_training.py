@@ -18,7 +18,7 @@ import common.data
 import common.model
 import common.run.plan
 import common.run.runlog
-from common.run.metrics import read_metrics, read_summary
+from common.formats.metrics import read_metrics, read_summary
 from helpers import (
     BRIEF,
     DDP,

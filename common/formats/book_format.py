@@ -94,4 +94,5 @@ def to_book(cfg: ModelConfig, weights: State) -> State:
 
 
 def book_config(cfg: ModelConfig) -> dict[str, Any]:
-    return {name: value for name, value in vars(cfg).items() if name != "tie_head"}
+    ours = ("tie_head", "arch", "exact_gelu")
+    return {name: value for name, value in vars(cfg).items() if name not in ours}

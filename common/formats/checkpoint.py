@@ -1,9 +1,9 @@
 """The checkpoint file: tensors and plain values only, so that loading it runs no code."""
 
 import json
-import pickle
-import zipfile
-from dataclasses import asdict, dataclass
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,17 @@ import torch
 
 from ..config import ModelConfig, RunConfig, Speedups
 from ..model import State
-from ..support.errors import UserError, first_line, is_out_of_memory
+from ..support.errors import UserError, first_line
 from ..support.storage import atomic_write
 from ..text.tokenizer import Tokenizer
+from .migrations import CHECKPOINT_MIGRATIONS
+from .torch_file import DamagedFile, load_torch_file
 
 FILE_NAME = "checkpoint.pt"
+PREVIOUS = "checkpoint-previous.pt"
+BEST = "best.pt"
 FORMAT = "gptspeed checkpoint"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass
@@ -31,24 +35,53 @@ class Checkpoint:
     data_fingerprint: str
     corpus_tokens: int
     weights: State
-    optimizer: dict  # its state for each parameter, by name: 00 and 01 group them differently
+    optimizer: Mapping  # its state for each parameter, by name; empty in best.pt and snapshots
     scaler: dict
+    val_loss: float | None = None  # of best.pt
+    timed: dict = field(default_factory=dict)  # the kernels that a timing chose, and where
+    shards: dict | None = None  # from 03: the folder that holds the tensors, and its checksums
 
 
-def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+def save_checkpoint(path: Path, checkpoint: Checkpoint, keep_as: Path | None = None) -> None:
+    """`keep_as` is a name under which the file that is being replaced lives on."""
     tokenizer = checkpoint.tokenizer  # stored whole, so that the folder opens anywhere, offline
     contents = vars(checkpoint) | {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "cfg": asdict(checkpoint.cfg),
+        "optimizer": dict(checkpoint.optimizer),
         "tokenizer": json.dumps([tokenizer.name, tokenizer.vocab, tokenizer.merges]),
     }
     with atomic_write(path) as file:
         torch.save(contents, file)
+        if keep_as and path.exists():
+            file.flush()  # a full disk must show before anything is given up
+            keep_as.unlink(missing_ok=True)
+            try:
+                os.link(path, keep_as)  # so that `path` is never missing
+            except OSError:  # a file system without links
+                path.replace(keep_as)
 
 
-def load_checkpoint(path: Path) -> Checkpoint:
-    return parse_checkpoint(load_torch_file(path), path)
+def has_checkpoint(folder: Path) -> bool:
+    return (folder / FILE_NAME).is_file() or (folder / PREVIOUS).is_file()
+
+
+def load_latest(folder: Path, mapped: bool = False) -> tuple[Checkpoint, str]:
+    """The newest sound checkpoint of a run, and a warning if that is the one before the last."""
+    try:
+        return load_checkpoint(folder / FILE_NAME, mapped), ""
+    except DamagedFile as damage:
+        try:
+            before = load_checkpoint(folder / PREVIOUS, mapped)
+        except DamagedFile:
+            raise damage from None
+    fault = "damaged" if (folder / FILE_NAME).exists() else "missing"
+    return before, f"{folder / FILE_NAME} is {fault}: using {PREVIOUS}, from step {before.step}"
+
+
+def load_checkpoint(path: Path, mapped: bool = False) -> Checkpoint:
+    return parse_checkpoint(load_torch_file(path, mapped), path)
 
 
 def is_checkpoint(contents: Any) -> bool:
@@ -58,45 +91,33 @@ def is_checkpoint(contents: Any) -> bool:
 def parse_checkpoint(contents: Any, path: Path) -> Checkpoint:
     if not is_checkpoint(contents):
         raise UserError(f"{path} is not a gptspeed checkpoint. For other weights use --init-from.")
-    if contents.get("format_version") != FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {contents.get('format_version')}, and this gptspeed reads "
-            f"version {FORMAT_VERSION}. Upgrade gptspeed."
-        )
     try:
-        values = {name: contents[name] for name in Checkpoint.__annotations__}
-        cfg = values["cfg"]
-        nested = {"model": ModelConfig(**cfg["model"]), "speedups": Speedups(**cfg["speedups"])}
-        values["cfg"] = RunConfig(**cfg | nested)
+        while contents["format_version"] in CHECKPOINT_MIGRATIONS:
+            contents = CHECKPOINT_MIGRATIONS[contents["format_version"]](contents)
+        if contents["format_version"] != FORMAT_VERSION:
+            raise _too_new(path, f"has format version {contents['format_version']}")
+        values = {f.name: contents[f.name] for f in fields(Checkpoint) if f.name in contents}
+        cfg = dict(values["cfg"])
+        cfg["model"] = _settings(ModelConfig, cfg["model"], path)
+        cfg["speedups"] = _settings(Speedups, cfg["speedups"], path)
+        values["cfg"] = _settings(RunConfig, cfg, path)
         values["tokenizer"] = Tokenizer(*json.loads(values["tokenizer"]))
+        saved = Checkpoint(**values)
     except (KeyError, TypeError, ValueError) as error:
-        raise _damaged(path, error) from None
-    return Checkpoint(**values)
+        raise DamagedFile(path, first_line(error)) from None
+    if saved.shards:
+        from .sharded import read_shards  # slow to import
+
+        saved.weights, saved.optimizer = read_shards(path.parent, saved.shards, saved.cfg.model)
+        saved.shards = None  # it is now like any other
+    return saved
 
 
-def load_torch_file(path: Path) -> Any:
-    """Onto the CPU, whichever device wrote it, and without running anything in it."""
-    try:
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                if archive.testzip():  # torch.save writes checksums that torch.load ignores
-                    raise ValueError("a checksum does not match")
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # a broken archive or pickle can raise nearly anything
-        if isinstance(error, PermissionError) or is_out_of_memory(error):
-            raise
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
-            raise UserError(
-                f"{path} holds pickled Python objects, and loading them would run their code. "
-                "Save the weights alone: torch.save(model.state_dict(), path)."
-            ) from None
-        raise _damaged(path, error) from None
+def _settings(kind: Any, values: dict, path: Path) -> Any:
+    if unknown := values.keys() - {f.name for f in fields(kind)}:
+        raise _too_new(path, f"has the setting {min(unknown)}")
+    return kind(**values)
 
 
-def _damaged(path: Path, error: Exception) -> UserError:
-    unreadable = isinstance(error, pickle.UnpicklingError)  # torch's advice here is unsafe
-    cause = "unreadable" if unreadable else first_line(error).partition(". ")[0]
-    return UserError(
-        f"{path} is damaged, truncated or not a PyTorch file ({cause}). It was left as it is. "
-        "Copy it again from its source or a backup, or start afresh in another folder."
-    )
+def _too_new(path: Path, sign: str) -> UserError:
+    return UserError(f"{path} {sign}, so a newer gptspeed wrote it. Upgrade gptspeed.")

@@ -1,23 +1,25 @@
-"""Hugging Face's GPT-2 folders, to ours and back, without transformers."""
+"""Hugging Face's folders, to ours and back, without transformers."""
 
 import json
-import re
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from ..config import ModelConfig
 from ..model import State
-from ..support.errors import UserError, first_line
+from ..support.errors import UserError
 from ..text.download import Fetch
 from ..text.tokenizer import END_OF_TEXT, Tokenizer
-from .checkpoint import load_torch_file
+from .architectures import shape_problem
+from .hf_qwen3 import from_qwen3, qwen3_config, read_qwen3_config, rename, to_qwen3, whole_numbers
+from .torch_file import load_tensor_file
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-NAMES = {  # theirs: ours
+NAMES = {  # GPT-2's: ours
     "wte": "tok_emb",
     "wpe": "pos_emb",
     "ln_f": "final_norm",
@@ -30,26 +32,20 @@ NAMES = {  # theirs: ours
     "mlp.c_proj": "ff.layers.2",
 }
 SUPPORTED_SETTINGS = {  # any other value would load, and silently compute something else
-    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu"),
     "layer_norm_epsilon": (1e-5,),
     "scale_attn_weights": (True,),
     "scale_attn_by_inverse_layer_idx": (False,),
     "add_cross_attention": (False,),
 }
+# transformers may leave out a value that equals its default.
+GPT2_SIZES = {"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_head": 12, "n_layer": 12}
 
 
 def read_hf(fetch: Fetch, label: str) -> tuple[ModelConfig, State]:
     cfg = _read_config(fetch, label)  # first, so that nothing large is fetched in vain
-    weights = {}
-    for name, tensor in _read_tensors(fetch, label).items():
-        name = name.removeprefix("transformer.")
-        if name.endswith((".attn.bias", ".attn.masked_bias")):  # stored causal masks
-            continue
-        parts = re.fullmatch(r"(?:h\.(\d+)\.)?(.+)\.(weight|bias)", name)
-        if parts and parts[2] in NAMES:
-            block = f"trf_blocks.{parts[1]}." if parts[1] else ""
-            name = f"{block}{NAMES[parts[2]]}.{parts[3]}"
-        weights[name] = _flip(name, tensor)
+    tensors = _read_tensors(fetch, label)
+    weights = from_qwen3(tensors) if cfg.arch == "qwen3" else flip_blocks(from_gpt2(tensors))
     if cfg.tie_head:  # a file may keep either name of the shared matrix
         shared = weights.get("tok_emb.weight", weights.get("out_head.weight"))
         if shared is not None:
@@ -57,40 +53,47 @@ def read_hf(fetch: Fetch, label: str) -> tuple[ModelConfig, State]:
     return cfg, weights
 
 
+def from_gpt2(tensors: State) -> State:
+    masks = (".attn.bias", ".attn.masked_bias")
+    kept = {k.removeprefix("transformer."): v for k, v in tensors.items() if not k.endswith(masks)}
+    return rename(kept, NAMES, "h", "trf_blocks")
+
+
+def flip_blocks(weights: State) -> State:
+    """GPT-2's blocks store (d_in, d_out), where nn.Linear has (d_out, d_in)."""
+    return {
+        name: tensor.T.contiguous() if name.startswith("trf_blocks.") and tensor.ndim == 2 else tensor
+        for name, tensor in weights.items()
+    }
+
+
+def with_qkv_biases(cfg: ModelConfig, weights: State) -> State:
+    """GPT-2 always has them, and zeros change nothing."""
+    names = (f"trf_blocks.{layer}.att.qkv.bias" for layer in range(cfg.n_layers))
+    return {name: torch.zeros(3 * cfg.emb_dim) for name in names} | weights
+
+
 def write_hf(folder: Path, cfg: ModelConfig, weights: State, tokenizer: Tokenizer) -> None:
-    theirs = {ours: name for name, ours in NAMES.items()}
-    tensors = {}
-    for name, tensor in weights.items():
-        module, kind = name.rsplit(".", 1)
-        if module.startswith("trf_blocks."):
-            _, layer, module = module.split(".", 2)
-            tensors[f"transformer.h.{layer}.{theirs[module]}.{kind}"] = _flip(name, tensor)
-        elif module != "out_head":
-            tensors[f"transformer.{theirs[module]}.{kind}"] = tensor
-        elif not cfg.tie_head:
-            tensors["lm_head.weight"] = tensor
-    for index in range(cfg.n_layers):  # GPT-2 always has this bias, and zeros change nothing
-        tensors.setdefault(f"transformer.h.{index}.attn.c_attn.bias", torch.zeros(3 * cfg.emb_dim))
+    weights = {k: v for k, v in weights.items() if not (cfg.tie_head and k == "out_head.weight")}
+    if cfg.arch == "qwen3":
+        config, tensors = qwen3_config(cfg), to_qwen3(weights)
+        del config["rope_type"]  # the default needs no entry
+    else:
+        config, weights = _gpt2_config(cfg), flip_blocks(with_qkv_biases(cfg, weights))
+        tensors = rename(weights, {ours: name for name, ours in NAMES.items()}, "trf_blocks", "h")
+        tensors = {k if "lm_head" in k else f"transformer.{k}": v for k, v in tensors.items()}
     special = {"bos_token_id": tokenizer.end_of_text, "eos_token_id": tokenizer.end_of_text}
     documents: dict[str, dict] = {
-        "config.json": {
-            "model_type": "gpt2",
-            "architectures": ["GPT2LMHeadModel"],
-            "vocab_size": cfg.vocab_size,
-            "n_positions": cfg.context_length,
-            "n_embd": cfg.emb_dim,
-            "n_head": cfg.n_heads,
-            "n_layer": cfg.n_layers,
-            "tie_word_embeddings": cfg.tie_head,
-            **dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), cfg.drop_rate),
-            **{name: values[0] for name, values in SUPPORTED_SETTINGS.items()},
-            **special,
-        },
-        "generation_config.json": special,
+        "config.json": config | special,
+        "generation_config.json": special | {"max_length": cfg.context_length},
         "tokenizer_config.json": {
             "tokenizer_class": "GPT2Tokenizer",
             "model_max_length": cfg.context_length,
             **dict.fromkeys(("bos_token", "eos_token", "unk_token"), END_OF_TEXT),
+            "added_tokens_decoder": {
+                token: {"content": text, "special": True, "normalized": False}
+                for text, token in tokenizer.special.items()
+            },
         },
         "vocab.json": tokenizer.vocab,
     }
@@ -103,22 +106,21 @@ def write_hf(folder: Path, cfg: ModelConfig, weights: State, tokenizer: Tokenize
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     except SafetensorError as error:
         raise UserError(f"Could not write the weights ({error}). Free some space.") from None
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")  # it is made private
 
 
-def load_tensor_file(path: Path) -> Any:
-    if path.suffix != ".safetensors":
-        return load_torch_file(path)
-    try:
-        return load_file(path)
-    except SafetensorError as error:
-        raise UserError(
-            f"{path} is damaged or truncated ({first_line(error)}). Download or copy it again."
-        ) from None
-
-
-def _flip(name: str, tensor: torch.Tensor) -> torch.Tensor:
-    """GPT-2's blocks store (d_in, d_out), where nn.Linear has (d_out, d_in)."""
-    return tensor.T.contiguous() if name.startswith("trf_blocks.") and tensor.ndim == 2 else tensor
+def _gpt2_config(cfg: ModelConfig) -> dict:
+    sizes = cfg.vocab_size, cfg.context_length, cfg.emb_dim, cfg.n_heads, cfg.n_layers
+    return {
+        "model_type": "gpt2",
+        "architectures": ["GPT2LMHeadModel"],
+        **dict(zip(GPT2_SIZES, sizes, strict=True)),
+        "n_ctx": cfg.context_length,  # llama.cpp's converter reads this older name
+        "tie_word_embeddings": cfg.tie_head,
+        **dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), cfg.drop_rate),
+        **{name: values[0] for name, values in SUPPORTED_SETTINGS.items()},
+        **({"activation_function": "gelu"} if cfg.exact_gelu else {}),
+    }
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -138,27 +140,34 @@ def _read_config(fetch: Fetch, label: str) -> ModelConfig:
             "Give a run folder that has saved, a Hugging Face folder, or a .pth file itself."
         )
     config = _read_json(path)
-    if config.get("model_type") != "gpt2":
-        raise UserError(
-            f"{label} is another architecture ({config.get('model_type')}). Only GPT-2 loads."
-        )
+    kind = config.get("model_type")
+    if kind not in ("gpt2", "qwen3"):
+        raise UserError(f"{label} is another architecture ({kind}). Only GPT-2 and Qwen3 load.")
     if any("Classification" in name for name in config.get("architectures") or ()):
         raise UserError(f"{label} is a classifier. Give the language model that it came from.")
+    cfg = (read_qwen3_config if kind == "qwen3" else _read_gpt2_config)(config, label)
+    if problem := shape_problem(cfg.emb_dim, cfg.n_heads, cfg.arch):
+        raise UserError(
+            f"The config of {label} cannot be right. {problem.partition('. ')[0]}. "
+            "Download or copy it again."
+        )
+    return cfg
+
+
+def _read_gpt2_config(config: dict, label: str) -> ModelConfig:
     for name, supported in SUPPORTED_SETTINGS.items():
         if config.get(name, supported[0]) not in supported:
             raise UserError(
                 f"{label} is a variant of GPT-2's architecture, with {name}={config[name]}. "
                 f"Only {supported[0]} is supported."
             )
-    return ModelConfig(  # transformers may leave out a value that equals its default
-        vocab_size=config.get("vocab_size", 50257),
-        context_length=config.get("n_positions", 1024),
-        emb_dim=config.get("n_embd", 768),
-        n_heads=config.get("n_head", 12),
-        n_layers=config.get("n_layer", 12),
+    vocab, context, width, heads, depth = whole_numbers(config, GPT2_SIZES, label)
+    return ModelConfig(
+        *(vocab, context, width, heads, depth),
         drop_rate=config.get("resid_pdrop", 0.1),
         qkv_bias=True,
         tie_head=config.get("tie_word_embeddings", True),
+        exact_gelu=config.get("activation_function") == "gelu",
     )
 
 

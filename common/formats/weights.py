@@ -1,18 +1,24 @@
-"""Open any MODEL: a run folder, a Hugging Face folder or Hub id, or one of the book's files."""
+"""Open any MODEL: a run folder, a Hugging Face folder or Hub id, or a file of weights."""
 
+import os
 import re
+import sys
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from ..config import ModelConfig
-from ..model import VOCAB_MULTIPLE, State, expected_shapes
-from ..support.errors import UserError
+from ..faster import VOCAB_MULTIPLE
+from ..model import State
+from ..support.errors import UserError, printable
 from ..text.download import Fetch, file_in, hub_file
 from ..text.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
 from . import checkpoint
 from .book_format import find_state, from_book
-from .hf_format import WEIGHT_FILES, load_tensor_file, read_hf
+from .architectures import check_weights, unfilled_model
+from .gpt2_state import from_gpt2_state, has_gpt2_names
+from .hf_format import WEIGHT_FILES, read_hf
+from .torch_file import load_tensor_file
 
 OPENAI_MODELS = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
 WEIGHT_SUFFIXES = (".pth", ".pt", ".bin", ".safetensors")
@@ -43,8 +49,11 @@ def load_pretrained(
             f"Wrong tokenizer: {model} has a vocabulary of {cfg.vocab_size:,}, and "
             f"{tokenizer.name} has {size:,}. Name the one it was trained with in --tokenizer."
         )
-    _check_shapes(cfg, weights, model)
-    weights = {name: tensor.detach().float().contiguous() for name, tensor in weights.items()}
+    check_weights(unfilled_model(cfg), weights, model)
+    weights = {
+        name: (tensor.float() if tensor.is_floating_point() else tensor).detach().contiguous()
+        for name, tensor in weights.items()
+    }
     weights["tok_emb.weight"] = weights["tok_emb.weight"][:size]
     head = weights["tok_emb.weight" if cfg.tie_head else "out_head.weight"]
     weights["out_head.weight"] = head[:size]
@@ -54,17 +63,23 @@ def load_pretrained(
 def _read(
     model: str, n_heads: int | None, tokenizer_name: str | None
 ) -> tuple[ModelConfig, State, Tokenizer | None]:
-    path = Path(model).expanduser()
-    if (path / checkpoint.FILE_NAME).is_file():
-        path /= checkpoint.FILE_NAME
-    elif path.name in WEIGHT_FILES and file_in(path.parent, "config.json"):
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises for ~nobody)
+    if checkpoint.has_checkpoint(path):
+        saved, warning = checkpoint.load_latest(path)
+        if warning:
+            print(f"Warning: {printable(warning)}", file=sys.stderr)
+        return saved.cfg.model, saved.weights, saved.tokenizer
+    if path.name in WEIGHT_FILES and file_in(path.parent, "config.json"):
         path = path.parent
     if path.is_file():
         contents = load_tensor_file(path)
         if checkpoint.is_checkpoint(contents):
             saved = checkpoint.parse_checkpoint(contents, path)
             return saved.cfg.model, saved.weights, saved.tokenizer
-        return *from_book(find_state(contents, model), model, n_heads), None
+        state = find_state(contents, model)
+        if has_gpt2_names(state):
+            return *from_gpt2_state(contents, state, model, n_heads), None
+        return *from_book(state, model, n_heads), None
     fetch = _fetcher(model, path)
     cfg, weights = read_hf(fetch, model)
     try:
@@ -94,16 +109,3 @@ def _fetcher(model: str, path: Path) -> Fetch:
     return partial(hub_file, model, remedy=remedy)
 
 
-def _check_shapes(cfg: ModelConfig, weights: State, label: str) -> None:
-    expected = expected_shapes(cfg)
-    faults = [f"it lacks {name}" for name in expected if name not in weights]
-    for name, tensor in weights.items():
-        if name not in expected:
-            faults.append(f"it has an unknown {name}")
-        elif tensor.shape != expected[name] or not tensor.is_floating_point():
-            faults.append(f"{name} is {tensor.dtype} {list(tensor.shape)}")
-    if faults or not cfg.n_layers:
-        raise UserError(
-            f"{label} is incomplete or another architecture: "
-            f"{'; '.join(faults[:3]) or 'it has no blocks'}. Only GPTModel and GPT-2 load."
-        )

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..precision import DTYPE_NAMES, Precision
+from ..support.shards import is_sharded
 
 # Where each operator has its left-hand matrix; the right-hand one follows it.
 MATMULS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "_scaled_mm": 0, "_linear_pointwise": 0}
+MATMULS |= {"addmm_": 1, "baddbmm_": 1, "linear": 0}  # MPS keeps `linear` whole
 
 
 class Audit(TorchDispatchMode):
@@ -31,6 +33,8 @@ class Audit(TorchDispatchMode):
         if name in MATMULS:
             left = args[MATMULS[name]]
             self._record(name, left, 2 * result.numel() * left.shape[-1])
+        elif name == "linear_backward":  # MPS again: (input, grad_output, weight, which are wanted)
+            self._record(name, args[1], sum(args[3][:2]) * 2 * args[1].numel() * args[0].shape[-1])
         elif "scaled_dot_product" in name:
             backward = "backward" in name
             queries, keys = args[1:3] if backward else args[:2]  # (b, n_heads, tokens, head_dim)
@@ -70,5 +74,8 @@ def audit_step(model: nn.Module, inputs: Tensor, targets: Tensor, precision: Pre
         with precision.autocast():
             loss = model(inputs, targets)
         audit.phase = "backward"
-        torch.autograd.grad(loss, list(model.parameters()))  # leaves .grad, and so DDP, alone
+        if is_sharded(model):  # its parameters are not the tensors that were multiplied
+            loss.backward()
+        else:  # leaves .grad, and so DDP, alone
+            torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad], allow_unused=True)
     return audit

@@ -1,7 +1,13 @@
-"""Hardware that can be described without being present, for check_precision.py --simulate."""
+"""Hardware that can be described without being present, for --simulate."""
 
 from ..precision import Hardware, apple, nvidia, rocm
 from ..support.errors import UserError
+
+GIGABYTES = {  # assumed, for the usual size of each; --memory-gb overrules them
+    "GTX 1080": 8.5, "GTX 1660": 6.4, "V100": 16.9, "T4": 15.8, "A100": 42.4, "L4": 23.8,
+    "RTX 3060": 12.88, "RTX 4090": 25.3, "H100": 85.0, "RTX 5090": 33.7, "MI200": 68.7,
+    "MI300": 206.0, "XPU": 12.2, "Apple": 11.4, "CPU": 17.0, "CPU-bf16": 17.0,
+}  # fmt: skip
 
 
 def described_cards() -> dict[str, Hardware]:
@@ -12,6 +18,7 @@ def described_cards() -> dict[str, Hardware]:
         "T4": nvidia("Tesla T4", (7, 5), bf16=False),
         "A100": nvidia("NVIDIA A100-SXM4-40GB", (8, 0), bf16=True),
         "L4": nvidia("NVIDIA L4", (8, 9), bf16=True),
+        "RTX 3060": nvidia("NVIDIA GeForce RTX 3060", (8, 6), bf16=True),
         "RTX 4090": nvidia("NVIDIA GeForce RTX 4090", (8, 9), bf16=True),
         "H100": nvidia("NVIDIA H100 80GB HBM3", (9, 0), bf16=True),
         "RTX 5090": nvidia("NVIDIA GeForce RTX 5090", (12, 0), bf16=True),
@@ -24,6 +31,10 @@ def described_cards() -> dict[str, Hardware]:
         "CPU": Hardware("cpu", "x86 CPU with AVX2"),
         "CPU-bf16": Hardware("cpu", "x86 CPU with AMX or AVX-512 bf16", bf16=True),
     }
+
+
+def card_bytes(hardware: Hardware) -> int:
+    return int(1e9 * next(GIGABYTES[n] for n, card in described_cards().items() if card == hardware))
 
 
 def find_card(name: str) -> Hardware:

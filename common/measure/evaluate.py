@@ -1,10 +1,14 @@
 """Score a text in consecutive windows: each token but the first is predicted exactly once."""
 
 import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from ..data import read_windows
@@ -12,6 +16,9 @@ from ..distributed import World
 from ..loss import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
 from ..model import GPTModel
 from ..precision import Precision
+from ..text.dataset import Tokens
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -19,6 +26,12 @@ class Score:
     loss: float
     tokens: int
     correct: int
+    bytes: int = 0  # of text that those tokens spell
+
+    @property
+    def bits_per_byte(self) -> float:
+        """Unlike the loss, this compares between tokenizers."""
+        return self.loss * self.tokens / self.bytes / math.log(2)
 
     @property
     def perplexity(self) -> float:
@@ -37,13 +50,15 @@ def window_starts(token_count: int, context_length: int, max_tokens: int = 0) ->
 @torch.no_grad()
 def evaluate(
     model: GPTModel,
-    tokens: np.ndarray,
+    tokens: Tokens,
     context_length: int,
     precision: Precision,
     world: World,
     batch_size: int = 1,
     max_tokens: int = 0,
     show_bar: bool = False,
+    byte_lengths: np.ndarray | None = None,
+    between_batches: Callable[[], None] = lambda: None,
 ) -> Score:
     """All ranks call this with the raw model. Each scores its own batches, perhaps none."""
     starts = window_starts(len(tokens), context_length, max_tokens)
@@ -54,24 +69,43 @@ def evaluate(
     if len(whole) < len(starts):  # the short last window
         batches.append((starts[-1:], len(tokens) - 1 - int(starts[-1])))
     loss = torch.zeros((), dtype=torch.float64)
-    counts = torch.zeros(2, dtype=torch.int64)  # floats cannot count far: bf16 stops at 256
+    counts = torch.zeros(3, dtype=torch.int64)  # floats cannot count far: bf16 stops at 256
+    with evaluating(model), precision.autocast():
+        for batch, length in my_share(batches, world, show_bar, between_batches):
+            rows = read_windows(tokens, batch, length)
+            spelt = 0 if byte_lengths is None else int(byte_lengths[rows[:, 1:].numpy()].sum())
+            rows = rows.to(world.device)
+            losses, hits = score_tokens(model, model.hidden(rows[:, :-1]), rows[:, 1:])
+            loss += losses.cpu().double().sum()
+            counts += torch.tensor([len(hits), int(hits.sum()), spelt])
+    scored, correct, spelt = world.sum(counts).tolist()
+    return Score(world.sum(loss).item() / scored, scored, correct, spelt)
+
+
+@contextmanager
+def evaluating(model: GPTModel) -> Iterator[None]:
     was_training = model.training
     model.eval()
+    try:
+        yield
+    finally:
+        model.train(was_training)
+
+
+def my_share(
+    batches: Sequence[T], world: World, show_bar: bool, between_batches: Callable[[], None]
+) -> Iterator[T]:
+    """Every rank calls `between_batches` equally often, so that the ranks can vote in it."""
     hidden = None if show_bar and world.is_main else True  # None: unless in a terminal
-    with precision.autocast():
-        for batch, length in tqdm(batches[world.rank :: world.size], "Scoring", disable=hidden):
-            rows = read_windows(tokens, batch, length).to(world.device)
-            losses, hits = _score_rows(model, rows)
-            loss += losses.cpu().double().sum()
-            counts += torch.tensor([len(hits), int(hits.sum())])
-    model.train(was_training)
-    scored, correct = world.sum(counts).tolist()
-    return Score(world.sum(loss).item() / scored, scored, correct)
+    for first in tqdm(range(0, len(batches), world.size), "Scoring", disable=hidden):
+        between_batches()
+        yield from batches[first + world.rank : first + world.rank + 1]
 
 
-def _score_rows(model: GPTModel, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    hidden, targets = model.hidden(rows[:, :-1]).flatten(0, 1), rows[:, 1:].reshape(-1, 1)
-    chunk = CPU_CHUNK_TOKENS // 2 if rows.is_cpu else GPU_CHUNK_TOKENS
+def score_tokens(model: GPTModel, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each target's loss, and whether it was the likeliest token. Both are (tokens, 1)."""
+    hidden, targets = hidden.flatten(0, -2), targets.reshape(-1, 1)
+    chunk = CPU_CHUNK_TOKENS // 2 if hidden.is_cpu else GPU_CHUNK_TOKENS
     losses, hits = [], []
     for x, y in zip(hidden.split(chunk), targets.split(chunk), strict=True):
         logits = model.logits(x).float()  # (chunk, vocab_size)

@@ -4,6 +4,8 @@ import re
 
 from ..config import ModelConfig
 from ..precision import Precision
+from ..model import GPTModel
+from ..qwen3 import WIDENING
 
 # Dense 16-bit TFLOP/s with fp32 accumulation. docs/performance.md gives the sources.
 KNOWN_PEAKS = {
@@ -19,16 +21,30 @@ KNOWN_PEAKS = {
 }
 
 
+def block_matrix_weights(cfg: ModelConfig) -> int:
+    """Attention has four width x width matrices, and the feed-forward layer eight or nine more."""
+    return cfg.n_layers * (4 + (3 * WIDENING if cfg.arch == "qwen3" else 8)) * cfg.emb_dim**2
+
+
 def count_parameters(cfg: ModelConfig) -> int:
+    """Of the stock model. A run's report counts the model itself, in case it was edited."""
     width = cfg.emb_dim
-    block = 12 * width**2 + (13 if cfg.qkv_bias else 10) * width
-    tables = (1 if cfg.tie_head else 2) * cfg.vocab_size + cfg.context_length
-    return cfg.n_layers * block + (tables + 2) * width
+    if cfg.arch == "qwen3":
+        vectors, others = 2 * width + 2 * width // cfg.n_heads, width
+    else:
+        vectors, others = (13 if cfg.qkv_bias else 10) * width, (cfg.context_length + 2) * width
+    tables = (1 if cfg.tie_head else 2) * cfg.vocab_size * width
+    return block_matrix_weights(cfg) + cfg.n_layers * vectors + tables + others
+
+
+def parameters_of(model: GPTModel) -> int:
+    spare_rows = len(model.out_head.weight) - model.cfg.vocab_size
+    return sum(p.numel() for p in model.parameters()) - spare_rows * model.cfg.emb_dim
 
 
 def flops_per_token(cfg: ModelConfig, context_length: int) -> int:
     """Forward and backward: 6 for each weight in a matmul, plus attention over the whole window."""
-    matmul_weights = 12 * cfg.n_layers * cfg.emb_dim**2 + cfg.vocab_size * cfg.emb_dim
+    matmul_weights = block_matrix_weights(cfg) + cfg.vocab_size * cfg.emb_dim
     return 6 * matmul_weights + 12 * cfg.n_layers * cfg.emb_dim * context_length
 
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..fp8 import ScaledTensor, fp8_dtypes
-from ..fp8_linear import scaled_matmul
-from ..kernels.matmul import onednn_mm
-from ..loss import Matmul
+from ..fp8 import ScaledTensor, fp8_dtypes, scaled_matmul
+from ..support.errors import UserError, first_line
+from ..kernels.onednn import onednn_mm
+from ..kernels.loss_tiles import Matmul
 from ..precision import Precision
 from .timing import now
 
@@ -81,3 +81,25 @@ def probe_report(precision: Precision, device: torch.device, onednn: bool = Fals
             f"{MANTISSA_BITS[precision.name]} mantissa bits: a driver or variable overrides torch"
         )
     return ""
+
+
+def check_loss_scaler(precision: Precision, device: torch.device, fused_optimizer: bool) -> None:
+    """Make a gradient overflow, and see that the step is skipped. fp16 is not safe otherwise."""
+    if not precision.loss_scaling:
+        return
+    weight = torch.ones(4).to(device).requires_grad_()
+    try:
+        optimizer = torch.optim.AdamW([weight], fused=fused_optimizer or None)
+        scaler = torch.amp.GradScaler(device.type, 4.0)
+        scaler.scale(weight.sum() * torch.inf).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        if weight.detach().cpu().eq(1).all() and scaler.get_scale() == 2:
+            return
+        fault = "it did not skip a step that overflowed"
+    except (RuntimeError, TypeError) as error:
+        fault = first_line(error)
+    raise UserError(
+        f"fp16 needs loss scaling, which failed a trial on {precision.hardware.name} ({fault}). "
+        "Use --precision bf16 or fp32."
+    )

@@ -1,10 +1,9 @@
 """Pieces of argparse that every command uses. Nothing here imports torch, so --help is instant."""
 
 import argparse
-import codecs
-import io
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
 from ..config import PRECISIONS
@@ -55,12 +54,11 @@ def non_negative(text: str) -> float:
     return real(lambda value: value >= 0, "0 or more")(text)
 
 
-def encoding(name: str) -> str:
+def path(text: str) -> Path:
     try:
-        io.TextIOWrapper(io.BytesIO(), name)  # refuses codecs such as "hex" too
-    except LookupError:
-        raise argparse.ArgumentTypeError(f"{name!r} is not a text encoding; try cp1252") from None
-    return codecs.lookup(name).name
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise UserError(f"{text}: there is no such user. Give the whole path.") from None
 
 
 def add_device_options(parser: Parser, precisions: tuple[str, ...] = PRECISIONS) -> None:

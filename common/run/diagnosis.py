@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from ..config import PRECISIONS, ModelConfig, Speedups
-from ..fp8_linear import describe_fp8
+from ..fp8 import describe_fp8
 from ..measure.audit import audit_step
 from ..measure.probe import MANTISSA_BITS, mantissa_bits, matmul_in, matmul_rate, relative_error
-from ..model import GPTModel, init_like_gpt2, model_from_weights
+from ..kernels.apply import apply_speedups
+from ..model import GPTModel, init_like_gpt2
 from ..precision import (
     Hardware,
     Precision,
@@ -124,11 +125,11 @@ def _test_model(
     speedups: Speedups, precision: Precision, device: torch.device
 ) -> tuple[GPTModel, tuple[Tensor, Tensor]]:
     torch.manual_seed(0)
-    plain = GPTModel(TEST_MODEL)
-    init_like_gpt2(plain)
+    model = GPTModel(TEST_MODEL)
+    init_like_gpt2(model)
     inputs, targets = torch.randint(TEST_MODEL.vocab_size, (2, 2, 64)).to(device)
     unpadded = replace(speedups, pad_vocab=False)  # so that both sides have the same shapes
-    model = model_from_weights(TEST_MODEL, plain.weights(), unpadded, precision)
+    apply_speedups(model, unpadded, precision)
     return model.to(device), (inputs, targets)
 
 

@@ -5,10 +5,15 @@ from dataclasses import replace
 import torch
 
 from ..formats.weights import load_pretrained
-from ..model import INFERENCE, GPTModel, model_from_weights
+from ..config import Speedups
+from ..formats.architectures import model_with
+from ..kernels.apply import apply_speedups
+from ..model import GPTModel
 from ..precision import Precision, choose_precision, detect_hardware
 from ..text.tokenizer import Tokenizer
 from .speedups import default_speedups
+
+INFERENCE = Speedups(mask_on_the_fly=True, native_layers=True, fused_attention=True)
 
 
 def inference_precision(device: torch.device, request: str) -> Precision:
@@ -27,5 +32,6 @@ def open_model(
 ) -> tuple[GPTModel, Tokenizer]:
     stored = load_pretrained(name, n_heads, tokenizer_name)
     speedups = replace(INFERENCE, onednn=default_speedups(precision).onednn)
-    model = model_from_weights(stored.cfg, stored.weights, speedups, precision)
+    model = model_with(stored.cfg, stored.weights)
+    apply_speedups(model, speedups, precision)
     return model.to(device).eval(), stored.tokenizer

@@ -1,30 +1,48 @@
-"""From flags to a run that is ready to start. The quick refusals come before the slow work."""
+"""From flags to a run that is ready to start: its settings, its text and its folder."""
 
 import importlib.util
 from argparse import Namespace
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
 from ..config import RunConfig
-from ..data import TrainingData, count_windows, split_tokens
+from ..data import TrainingData
 from ..distributed import World
-from ..formats.checkpoint import Checkpoint, load_checkpoint
-from ..formats.weights import load_pretrained
-from ..measure.flops import flops_per_token
-from ..measure.memory import reuse_freed_memory
+from ..formats.checkpoint import Checkpoint, has_checkpoint, load_latest
+from ..formats.metrics import read_metrics
+from ..measure.probe import check_loss_scaler
+from ..measure.tasks import Task, load_task
 from ..model import State
 from ..precision import Precision
 from ..support.errors import UserError
-from ..text.token_cache import Corpus, load_corpus
-from ..text.tokenizer import Tokenizer, load_tokenizer
-from . import settings
+from ..text.tokenizer import Tokenizer
+from .design import design_run
+from .machine import Machine
+from .options import flags_in
+from .resume import repeating_flags, start_again
 from .runfolder import RunFolder
-from .speedups import default_speedups, requested_speedups, settle_compile
+from .speedups import requested_speedups
+
+
+@dataclass(frozen=True)
+class Output:
+    """The flags that concern this process alone, and not what the run learns."""
+
+    script: str
+    out: Path | None
+    no_save: bool
+    prompt: str
+    sample_tokens: int
+    profile: bool
+    tensorboard: bool
+    wandb: bool
+    micro_batch_size: int | None  # as given: only a default may be halved
+    keywords: bool  # they came from gptspeed.train, not from a command line
 
 
 @dataclass
 class Plan:
-    args: Namespace
+    args: Namespace  # as given
     cfg: RunConfig
     precision: Precision
     world: World
@@ -34,112 +52,90 @@ class Plan:
     weights: State | None  # to start from; None for a fresh model
     saved: Checkpoint | None  # of the run that is being resumed
     compile_reason: str
+    notes: list[tuple[str, str]] = field(default_factory=list)  # rows for the report
+    timed: dict = field(default_factory=dict)
+    task: Task | None = None
+    estimated_bytes: int | None = None
+    fell_back: bool = False  # on the checkpoint before the last
+
+    @property
+    def output(self) -> Output:
+        return Output(**{f.name: getattr(self.args, f.name, None) for f in fields(Output)})  # type: ignore[arg-type]
 
 
 def plan_run(args: Namespace, precision: Precision, world: World) -> Plan:
-    if args.tensorboard and not importlib.util.find_spec("tensorboard"):
-        raise UserError("--tensorboard needs its package: pip install tensorboard")
-    switches = requested_speedups(args, precision)
-    speedups = replace(default_speedups(precision), **switches)
-    if speedups.reuse_memory:
-        reuse_freed_memory()
-
+    _refuse_what_cannot_work(args, precision)
     folder = RunFolder(args.out.expanduser(), world) if args.out else None
-    saved = _open_for_resume(folder, args) if folder else None
-    if not args.preset and not args.init_from:
-        args.preset = settings.default_preset(args, precision, world)
-    settings.fill_defaults(args)
-    settings.check_batch(args, world)
-
-    with world.fail_together():
-        if saved:
-            loaded, weights, tokenizer = saved.cfg.model, saved.weights, saved.tokenizer
-            _check_same_tokenizer(args, tokenizer)
-        elif args.init_from:
-            start = load_pretrained(args.init_from, args.n_heads, args.tokenizer)
-            loaded, weights, tokenizer = start.cfg, start.weights, start.tokenizer
-        else:
-            loaded, weights, tokenizer = None, None, load_tokenizer(args.tokenizer or "gpt2")
-    model = settings.model_shape(args, loaded, tokenizer.vocab_size)
-    settings.fit_micro_batch(args, model, speedups, precision, world)  # refuses what cannot fit
-
-    with world.fail_together():
-        corpus = load_corpus(args.data or [], args.encoding, tokenizer)
-    train, _ = split_tokens(corpus, args.context_length)
-    settings.fill_length(args, count_windows(train, args.context_length))
-    if saved:
-        _check_can_continue(args, saved, corpus)
-
-    tokens = args.steps * args.batch_size * args.context_length / world.size
-    speedups = default_speedups(precision, tokens * flops_per_token(model, args.context_length))
-    switches = requested_speedups(args, precision)  # resuming may have added one
-    speedups, compile_reason = settle_compile(
-        replace(speedups, **switches), args.compile, precision, world
-    )
-    size, logits_fit = settings.fit_micro_batch(args, model, speedups, precision, world)
-    if speedups.compile and precision.hardware.is_gpu and logits_fit and args.chunked_loss is None:
-        speedups = replace(speedups, chunked_loss=False)  # the compiler fuses the plain loss
-
-    values: dict = vars(args) | {
-        "model": model,
-        "speedups": speedups,
-        "micro_batch_size": size,
-        "tokenizer": tokenizer.name,
-        "data": [str(Path(n).resolve()) if Path(n).exists() else n for n in args.data or []],
-    }
-    cfg = RunConfig(**{field.name: values[field.name] for field in fields(RunConfig)})
-    _check_ranks_agree(cfg, corpus, precision, world)
-    folder = folder or RunFolder.new(cfg.preset or "fine-tuned", world)
-    if not saved:
-        folder.claim()
-        # Again, now that no other run can step in. One may have saved here in the meantime.
-        folder.refuse_to_overwrite(args.resume and not folder.checkpoint.exists())
-    data = TrainingData(corpus, cfg, world)
+    try:
+        saved, warning = _open_for_resume(folder, args) if folder else (None, "")
+        dry_run = bool(saved and saved.cfg.dry_run)
+        if folder and args.resume and (dry_run or not saved):
+            saved, (args, warning) = None, _start_again(folder, args, saved)
+        design = design_run(args, Machine.of(precision, world), world, saved)
+        cfg = design.cfg
+        check_loss_scaler(precision, world.device, cfg.speedups.fused_optimizer)
+        with world.fail_together(patient=True):
+            task = load_task(cfg.task, cfg.task_data, design.tokenizer) if cfg.task else None
+        _check_ranks_agree(cfg, design.dataset.fingerprint, precision, world)
+        name = cfg.preset or ("fine-tuned" if cfg.init_from else cfg.recipe)
+        folder = folder or RunFolder.new(name, world)
+        if not saved and not dry_run:
+            folder.claim()
+            # Again, now that no other run can step in. One may have saved here in the meantime.
+            folder.refuse_to_overwrite(args.resume and not has_checkpoint(folder.path))
+        if dry_run:
+            folder.discard_dry_run()
+        folder.write_config(repeating_flags(cfg, args))
+    except BaseException:
+        if folder:
+            folder.release()
+        raise
     return Plan(
-        args, cfg, precision, world, folder, tokenizer, data, weights, saved, compile_reason
+        *(args, cfg, precision, world, folder, design.tokenizer),
+        *(TrainingData(design.dataset, cfg, world), design.weights, saved, design.compile_reason),
+        notes=[("Warning", warning), *design.notes],
+        timed=design.timed,
+        task=task,
+        estimated_bytes=design.estimated_bytes,
+        fell_back=bool(saved and warning),
     )
 
 
-def _open_for_resume(folder: RunFolder, args: Namespace) -> Checkpoint | None:
+def _refuse_what_cannot_work(args: Namespace, precision: Precision) -> None:
+    for package in ("tensorboard", "wandb"):
+        if getattr(args, package) and not importlib.util.find_spec(package):
+            raise UserError(f"--{package} needs its package: pip install {package}")
+    requested_speedups(args, precision)
+    if args.script == "fsdp" and precision.hardware.backend == "mps":
+        raise UserError("03 cannot shard on MPS. Use 01, or add --device cpu.")
+
+
+def _open_for_resume(folder: RunFolder, args: Namespace) -> tuple[Checkpoint | None, str]:
     folder.refuse_to_overwrite(args.resume)
-    if not folder.world.gather(folder.checkpoint.exists())[0]:
-        return None
+    if not folder.world.gather(has_checkpoint(folder.path))[0]:
+        return None, ""
     folder.claim()
-    with folder.world.fail_together():
-        saved = load_checkpoint(folder.checkpoint)
-    settings.inherit(args, saved.cfg)
-    return saved
+    with folder.world.fail_together(patient=True):
+        saved, warning = load_latest(folder.path, mapped=args.script == "fsdp")
+    return saved, warning
 
 
-def _check_same_tokenizer(args: Namespace, own: Tokenizer) -> None:
-    if args.tokenizer in (None, own.name):
-        return
-    if load_tokenizer(args.tokenizer).fingerprint != own.fingerprint:
-        raise UserError(
-            f"Cannot resume {args.out}: --tokenizer was {own.name} and is now {args.tokenizer}. "
-            "Leave it out, or choose another --out."
-        )
+def _start_again(
+    folder: RunFolder, args: Namespace, dry_run: Checkpoint | None
+) -> tuple[Namespace, str]:
+    note = f"{folder.path} {'holds only a dry run' if dry_run else 'has no checkpoint'}: "
+    note += "starting from step 0, with "
+    if folder.world.gather(folder.config.is_file())[0]:
+        return start_again(args, flags_in(folder.config)), note + "the settings in its config.toml"
+    if dry_run:
+        return start_again(args, repeating_flags(dry_run.cfg, args)), note + "its settings"
+    return args, note + "only the flags given now" if read_metrics(folder.path) else ""
 
 
-def _check_can_continue(args: Namespace, saved: Checkpoint, corpus: Corpus) -> None:
-    if corpus.fingerprint != saved.data_fingerprint:
-        before = ", ".join(saved.cfg.data) or "the built-in corpus, which depends on the Python"
-        raise UserError(
-            f"Cannot resume {args.out}: the data has changed. It was {before} "
-            f"({saved.corpus_tokens:,} tokens) and is now {corpus.label} ({len(corpus.tokens):,}). "
-            f"Restore that --data, or start a new run with --init-from {args.out}."
-        )
-    if args.steps < saved.step:
-        raise UserError(
-            f"{args.out} is already at step {saved.step}, past --steps {args.steps}. "
-            "Give more steps to extend it."
-        )
-
-
-def _check_ranks_agree(cfg: RunConfig, corpus: Corpus, precision: Precision, world: World) -> None:
-    mine = asdict(cfg) | {"data": corpus.fingerprint, "precision": precision.name}
-    for local in ("tokenizer", "init_from", "speedups"):  # paths and CPUs may differ by machine
-        del mine[local]
+def _check_ranks_agree(cfg: RunConfig, data: str, precision: Precision, world: World) -> None:
+    mine = asdict(cfg) | {"data": data, "precision": precision.name}
+    for local in ("tokenizer", "init_from", "speedups", "val_data", "task_data"):
+        del mine[local]  # paths and CPUs may differ by machine
     everyone = world.gather(mine)
     for rank, theirs in enumerate(everyone):
         if different := [name for name in mine if theirs[name] != everyone[0][name]]:

@@ -1,17 +1,23 @@
 """The lines that a run begins with."""
 
 import platform
+from dataclasses import fields
 
 import torch
 
 from .. import __version__
-from ..config import RECIPES, RunConfig
-from ..fp8_linear import describe_fp8
+from ..config import RunConfig, Speedups
+from ..data import count_windows
+from ..kernels.apply import METHODS, speedups_in
+from ..text.dataset import Dataset
+from ..fp8 import describe_fp8
 from ..measure.audit import Audit
-from ..measure.flops import count_parameters
+from ..measure.flops import parameters_of
 from ..measure.probe import probe_report
 from ..model import GPTModel
 from .plan import Plan
+
+MODEL_SPEEDUPS = {*METHODS.values(), "pad_vocab"}
 
 
 def row(label: str, text: object) -> str:
@@ -28,47 +34,60 @@ def versions() -> dict[str, str]:
 
 
 def opening_report(plan: Plan, model: GPTModel, audit: Audit) -> str:
-    cfg, precision, world, data = plan.cfg, plan.precision, plan.world, plan.data
-    shape = cfg.model
-    passes = cfg.batch_size // world.size // cfg.micro_batch_size
-    decay = ", cosine decay" if RECIPES[cfg.recipe].decay_lr else ""
+    cfg, precision, world = plan.cfg, plan.precision, plan.world
+    wanted = {name for name, on in vars(cfg.speedups).items() if on}
+    left_off = (wanted & MODEL_SPEEDUPS) - speedups_in(model)
     rows = [
         ("Measured", audit.describe(precision)),
         ("fp8 layers", describe_fp8(model) if precision.name == "fp8" else ""),
         ("Warning", probe_report(precision, world.device, cfg.speedups.onednn)),
         ("Note", world.note),
-        (
-            "Model",
-            f"{cfg.preset or cfg.init_from}: {count_parameters(shape):,} parameters, "
-            f"{shape.n_layers} layers, {shape.n_heads} heads, width {shape.emb_dim}",
-        ),
-        ("Data", f"{data.corpus.label}: {len(data.corpus.tokens):,} tokens ({cfg.tokenizer})"),
-        *[("", note) for note in data.corpus.notes],
-        (
-            "Batch",
-            f"{cfg.batch_size} x {cfg.context_length} tokens a step: {world.size} rank(s) x "
-            f"{passes} pass(es) x {cfg.micro_batch_size} sequence(s)",
-        ),
-        (
-            "Training",
-            f"{cfg.steps:,} steps ({cfg.steps * cfg.batch_size / data.windows:.2g} epochs), "
-            f"{cfg.optimizer} at {cfg.lr:g}{decay}, dropout {shape.drop_rate:g}",
-        ),
-        ("Speed-ups", ", ".join(_acting_speedups(cfg, world.device)) or "none"),
+        *problem_rows(cfg, plan.data.dataset, parameters_of(model), world.size),
+        ("Speed-ups", speedup_names(wanted - left_off) or "none"),
+        ("Left off", left_off and f"{speedup_names(left_off)}: your layers compute something else"),
+        ("Kernels", timing_line(plan.timed)),
         ("Compile", plan.compile_reason),
+        *plan.notes,
         ("Run folder", plan.folder.path),
     ]
     return "\n".join([precision.describe(), *(row(label, text) for label, text in rows if text)])
 
 
-def _acting_speedups(cfg: RunConfig, device: torch.device) -> list[str]:
-    """Those that are on, less those that have nothing to act on in this run's steps."""
-    on, dropout = cfg.speedups, cfg.model.drop_rate
-    idle = {
-        "fast_dropout": not dropout,
-        "fused_attention": dropout and device.type != "cuda",
-        "recompute_gelu": on.compile or on.activation_checkpointing,
-    }
+def problem_rows(
+    cfg: RunConfig, dataset: Dataset, parameters: int, ranks: int
+) -> list[tuple[str, str]]:
+    shape, corpus = cfg.model, dataset.corpus
+    passes = cfg.batch_size // ranks // cfg.micro_batch_size
+    epochs = cfg.steps * cfg.batch_size / count_windows(dataset.train, cfg.context_length)
+    decay = f", {cfg.schedule} decay" if cfg.schedule in ("cosine", "linear") else ""
+    traits = ", Qwen3's blocks" * (shape.arch == "qwen3") + ", tied head" * shape.tie_head
     return [
-        name.replace("_", "-") for name, value in vars(on).items() if value and not idle.get(name)
+        (
+            "Model",
+            f"{cfg.preset or cfg.init_from or cfg.recipe}: {parameters:,} parameters, "
+            f"{shape.n_layers} layers, {shape.n_heads} heads, width {shape.emb_dim}{traits}",
+        ),
+        ("Data", f"{corpus.label}: {len(corpus.tokens):,} tokens ({cfg.tokenizer})"),
+        *[("", note) for note in dataset.notes],
+        (
+            "Batch",
+            f"{cfg.batch_size} x {cfg.context_length} tokens a step: {ranks} rank(s) x "
+            f"{passes} pass(es) x {cfg.micro_batch_size} sequence(s)",
+        ),
+        (
+            "Training",
+            f"{cfg.steps:,} steps ({float(f'{epochs:.2g}'):g} epochs), {cfg.optimizer} at "
+            f"{cfg.lr:g}{decay}, weight decay {cfg.weight_decay:g}, dropout {shape.drop_rate:g}",
+        ),
     ]
+
+
+def speedup_names(names: set[str]) -> str:
+    return ", ".join(f.name.replace("_", "-") for f in fields(Speedups) if f.name in names)
+
+
+def timing_line(timed: dict) -> str:
+    return ", ".join(
+        f"{name.replace('_', '-')} was timed at {gain:.2f}x the speed of the plain form"
+        for name, gain in timed.get("gains", {}).items()
+    )

@@ -14,7 +14,8 @@ from ..distributed import World
 from ..formats import checkpoint
 from ..support.errors import UserError
 from ..support.storage import write_text
-from .metrics import METRICS, SUMMARY, read_metrics
+from .config_file import as_toml
+from ..formats.metrics import FORMAT_VERSION, METRICS, SUMMARY, read_metrics
 
 SHARED_DISK_SECONDS = 15  # a network file system may take a moment to show a new file
 
@@ -25,7 +26,9 @@ class RunFolder:
     def __init__(self, path: Path, world: World) -> None:
         self.path, self.world = path, world
         self.checkpoint = path / checkpoint.FILE_NAME
-        self._lock = FileLock(path / ".lock")  # the system frees it, however the process ends
+        self.config = path / "config.toml"
+        # The system frees it, however the process ends.
+        self._lock = FileLock(path / ".lock", thread_local=False)
 
     @classmethod
     def new(cls, name: str, world: World) -> "RunFolder":
@@ -43,7 +46,7 @@ class RunFolder:
         with self.world.fail_together():
             if self.world.is_main and self.path.exists() and not self.path.is_dir():
                 raise UserError(f"--out {self.path} is a file. Name a folder.")
-            names = (checkpoint.FILE_NAME, SUMMARY, METRICS, "loss.png")
+            names = (checkpoint.FILE_NAME, checkpoint.PREVIOUS, SUMMARY, METRICS, "loss.png")
             files = [self.path / name for name in names if self.world.is_main]
             held = [
                 file.name  # a run that died before its first step leaves only an empty log
@@ -100,6 +103,18 @@ class RunFolder:
 
     def release(self) -> None:
         self._lock.release()
+
+    def write_config(self, flags: dict) -> None:
+        with self.world.fail_together():
+            if self.world.is_main:
+                heading = f"# Format {FORMAT_VERSION}. To repeat this run: --config THIS_FILE\n"
+                # A file of the reader's own, perhaps the very --config, is not ours to replace.
+                if not self.config.exists() or self.config.read_bytes().startswith(b"# Format "):
+                    write_text(self.config, heading + as_toml(flags))
+
+    def discard_dry_run(self) -> None:
+        for name in (checkpoint.BEST, SUMMARY, checkpoint.FILE_NAME) if self.world.is_main else ():
+            (self.path / name).unlink(missing_ok=True)
 
     def rewind(self, step: int) -> list[dict]:
         """Drop what was logged after the checkpoint, as those steps will run again."""

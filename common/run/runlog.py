@@ -6,29 +6,39 @@ A Run never changes a weight, and it is the same on one rank as on many.
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import TracebackType
 
 import torch
 from torch import Tensor
 
-from ..formats.checkpoint import Checkpoint, save_checkpoint
+from ..formats.architectures import model_with
+from ..formats.checkpoint import BEST
+from ..formats.metrics import FORMAT_VERSION, SUMMARY, read_metrics
+from ..kernels.apply import apply_speedups
 from ..measure.audit import audit_step
 from ..measure.evaluate import evaluate
 from ..measure.profiling import StepProfiler
+from ..measure.tasks import describe_task, score_task
 from ..measure.timing import Clock
 from ..model import GPTModel
-from ..support.errors import UserError, is_out_of_memory
-from .metrics import FORMAT_VERSION, SUMMARY
+from ..support.errors import UserError, is_out_of_memory, quoted
+from ..support.shards import is_sharded, whole
+from .fit import smaller_batch_advice
+from .health import Health, loss_of_weights
+from .inference import INFERENCE
+from .keeper import Keeper
 from .plan import Plan
 from .progress import Progress
-from .report import opening_report
-from .settings import divisors, smaller_batch_advice
+from .report import opening_report, row
+from .settings import default_lr, divisors
 from .signals import StopRequest, resume_command
 from .summary import close_run
+from .warmup import Forward, buffers_kept, warm_up
 
 SAVE_SECONDS = 300
 READ_SECONDS = 1.0  # reading a loss makes Python wait for the GPU, so it is done this seldom
+PATIENCE = 50  # steps in which a spike in the loss may still pass
 
 
 class Run:
@@ -41,44 +51,52 @@ class Run:
     ) -> None:
         self.plan, self.cfg, self.world, self.folder = plan, plan.cfg, plan.world, plan.folder
         self.model, self.optimizer, self.scaler = model, optimizer, scaler
-        self.clock = Clock(plan.world.device)
+        self.keeper, self.output = Keeper(plan, model, optimizer, scaler), plan.output
+        self.clock, self.health = Clock(plan.world.device), Health(plan.cfg.model.vocab_size)
         self.step = self.saved_step = 0
-        self.unread: list[Tensor] = []  # losses that are still on the device
+        self.unread: list[Tensor] = []  # each step's loss, gradient norm and loss scale
+        self.unread_rates: list[float] = []
         self.saved_at = time.monotonic()
         if plan.saved:
-            self._restore(plan.saved)
+            self.step = self.saved_step = plan.saved.step
+            self.clock.train_seconds = plan.saved.train_seconds
+            self.keeper.restore(plan.saved)
         plan.saved = plan.weights = None  # the model and the optimizer hold what is needed
 
     def __enter__(self) -> "Run":
         self.evaluations = self.folder.rewind(self.step)
+        for line in read_metrics(self.folder.path) if self.world.is_main else ():
+            self.health.add(line)
+        self.health = self.world.gather(self.health)[0]
         self.progress = Progress(self.plan, self.step)
-        self.stop = StopRequest(announce=self.world.is_main)
+        self.stop = StopRequest(self.world.is_main, owns_process=not self.output.keywords)
+        self._resume_command = resume_command(self.folder.path, has_out=bool(self.output.out))
         return self
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self.progress.close()
-        self.stop.close()
         try:
             if error is None:
                 self._finish()
             elif is_out_of_memory(error):
-                raise UserError(f"Out of memory. {self._memory_advice()} {self._kept()}")
+                raise UserError(f"Out of memory. {self._memory_advice()} {self._kept()}") from error
         finally:
+            self.progress.close()
+            self.stop.close()
             self.folder.release()
 
-    def warm_up(self, forward: Callable[[Tensor, Tensor], Tensor]) -> None:
+    def warm_up(self, forward: Forward) -> None:
         """Report, then make one pass off the clock, for torch.compile and DDP to set up in."""
         plan = self.plan
-        with self.clock.aside("compiling" if self.cfg.speedups.compile else "warm-up"):
+        activity = "compiling" if self.cfg.speedups.compile else "warm-up"
+        with self.clock.aside(activity), buffers_kept(self.model):
             inputs, targets = plan.data.micro_batches(1)[0]
             self.audit = audit_step(self.model, inputs[:1], targets[:1], plan.precision)
             self.progress.say(opening_report(plan, self.model, self.audit) + "\n")
-            with plan.precision.autocast():
-                loss = forward(inputs, targets)
-            loss.backward()
-            self.model.zero_grad()
+            if note := warm_up(plan, self.model, self.optimizer, forward):
+                self.cfg = plan.cfg
+                self.progress.say(row("Note", note))
         if self.step:
             self.progress.say(f"Resuming after step {self.step} of {self.cfg.steps}.")
 
@@ -89,7 +107,7 @@ class Run:
         profiler = None
         if left and self.world.is_main and not self._reached_target():
             (self.folder.path / SUMMARY).unlink(missing_ok=True)  # that of a run being extended
-            if self.plan.args.profile:
+            if self.output.profile:
                 profiler = StepProfiler(left[0], left[-1], self.world.device)
         self.clock.restart()
         for step in left:
@@ -103,158 +121,187 @@ class Run:
                 with self.clock.aside("profiling"):
                     self.progress.say(profiler.finish(self.folder.path / "trace.json"))
 
-    def end_step(self, loss: Tensor) -> None:
+    def end_step(self, loss: Tensor, grad_norm: Tensor | None = None) -> None:
         """Log this rank's mean loss; then save, evaluate or stop if it is time."""
         self.step += 1
-        self.unread.append(loss.detach())
+        loss = loss.detach().float()
+        norm = loss * math.nan if grad_norm is None else whole(grad_norm).float()
+        scale = self.scaler.scale(torch.ones_like(loss)) if self.scaler else loss
+        self.unread.append(torch.stack([loss, norm, scale]))  # they stay on the device for now
+        self.unread_rates.append(self.optimizer.param_groups[0]["lr"])
         overdue = self.cfg.save_every is None and time.monotonic() - self.saved_at > SAVE_SECONDS
         readable = loss.is_cpu or self.clock.since_lap() > READ_SECONDS
         readable |= not self.clock.laps or self._is_due(self.cfg.steps // 5)  # for a short run
-        # Signals and clocks differ by rank, so the ranks vote, and all act in the same step.
-        votes = self.world.sum(torch.tensor([bool(self.stop.signal), overdue, readable]).long())
-        stop, overdue, readable = votes.tolist()
+        stop, overdue, readable = self._vote(self.stop.pending(), overdue, readable)
         save = stop or overdue or self._is_due(self.cfg.save_every)
-        if readable or save or self._is_due(self.cfg.eval_every):
+        keep = self.cfg.keep_every and self.step % self.cfg.keep_every == 0
+        if readable or save or keep or self._is_due(self.cfg.eval_every):
             self._read_losses()
-        if save:
-            self._save()  # first: a failure in evaluation must not cost the weights
+        if keep:  # before the checkpoint, after which this step would not run again
+            with self.clock.aside("saving"):
+                self.keeper.snapshot(self._whole_model(), self.step, self.clock.train_seconds)
         if stop:
-            self._leave()
+            self._save_and_leave()
+        if save:  # first: a failure in evaluation must not cost the weights
+            self._save(last_chance=self.step == self.cfg.steps)
         self._evaluate_if_due()
+
+    def _vote(self, *wishes: object) -> list[int]:
+        """Signals and clocks differ by rank, so the ranks vote, and all act at the same moment."""
+        return self.world.sum(torch.tensor([bool(wish) for wish in wishes]).long()).tolist()
 
     def _is_due(self, every: int | None) -> bool:
         return self.step == self.cfg.steps or bool(every and self.step % every == 0)
 
     def _reached_target(self) -> bool:
-        target = self.plan.args.target_loss
+        target = self.cfg.target_loss
         last = self.evaluations[-1] if self.evaluations else {"step": 0}
         return bool(target and 0 < last["step"] == self.step and last["val_loss"] <= target)
 
+    def _whole_model(self) -> GPTModel:
+        """Under 03, a passing copy with all the weights: then no rank waits for another's layer."""
+        if not is_sharded(self.model):
+            return self.model
+        weights = {name: whole(tensor).cpu() for name, tensor in self.model.state_dict().items()}
+        for name in ("tok_emb.weight", "out_head.weight"):
+            weights[name] = weights[name][: self.cfg.model.vocab_size]
+        model = model_with(self.cfg.model, weights)
+        apply_speedups(model, INFERENCE, self.plan.precision)
+        return model.to(self.world.device)
+
     def _read_losses(self) -> None:
-        losses = self.world.sum(torch.stack(self.unread).cpu().double()) / self.world.size
-        self.unread.clear()
-        tokens = self.cfg.tokens_per_step
-        self.clock.lap(len(losses) * tokens)
-        lines: list[dict] = []
-        for step, loss in enumerate(losses.tolist(), start=self.step - len(losses) + 1):
+        if not self.unread:
+            return
+        values = self.world.sum(torch.stack(self.unread).cpu().double()) / self.world.size
+        tokens, lines = self.cfg.tokens_per_step, []
+        self.clock.lap(len(values) * tokens)
+        speed = self.clock.laps[-1][0] / self.clock.laps[-1][1]
+        steps = range(self.step - len(values) + 1, self.step + 1)
+        for step, lr, (loss, norm, scale) in zip(steps, self.unread_rates, values.tolist(), strict=True):
             if not math.isfinite(loss):
                 self.folder.log(lines)
                 raise self._diverged(f"The loss is not finite ({loss}) at step {step}")
-            lines.append({"step": step, "tokens": step * tokens, "train_loss": loss})
+            line = {"step": step, "tokens": step * tokens, "train_loss": loss, "lr": lr}
+            line |= {"grad_norm": norm if math.isfinite(norm) else None, "tokens_per_second": speed}
+            lines.append(line | ({"loss_scale": scale} if self.plan.precision.loss_scaling else {}))
+            self.health.add(line)
+        self.unread, self.unread_rates = [], []
         self.folder.log(lines)
         self.progress.trained(lines, self.clock.recent_rate)
+        if self.health.sick_steps > PATIENCE:
+            raise self._diverged(f"The run has diverged by step {self.step}: {self.health.symptom()}")
 
-    def _evaluate_if_due(self) -> None:
+    def _evaluate_if_due(self, at_end: bool = False) -> None:
         done = self.evaluations and self.evaluations[-1]["step"] == self.step
-        if done or not self._is_due(self.cfg.eval_every):
+        if done or not (at_end or self._is_due(self.cfg.eval_every)):
             return
-        cfg, validation = self.cfg, self.plan.data.validation
+        plan, cfg, validation = self.plan, self.cfg, self.plan.data.validation
         with self.clock.aside("evaluating"):
+            model, shared = self._whole_model(), (cfg.context_length, plan.precision, self.world)
             score = evaluate(
-                self.model,
-                validation,
-                cfg.context_length,
-                self.plan.precision,
-                self.world,
-                cfg.micro_batch_size,
-                cfg.eval_tokens,
+                *(model, validation, *shared, cfg.micro_batch_size, cfg.eval_tokens),
+                byte_lengths=plan.tokenizer.byte_lengths,
+                between_batches=self._leave_if_asked,
             )
+            task = plan.task and score_task(model, plan.task, *shared, False, self._leave_if_asked)
         if not math.isfinite(score.loss):
             raise self._diverged(f"The validation loss is not finite at step {self.step}")
-        line = {
-            "step": self.step,
-            "val_loss": score.loss,
-            "train_seconds": self.clock.train_seconds,
-            "format_version": FORMAT_VERSION,
-        }
+        if not self.output.no_save:  # before the log's line, after which this would not run again
+            with self.clock.aside("saving"):
+                self.keeper.keep_if_best(model, self.step, self.clock.train_seconds, score.loss)
+        line = {"step": self.step, "val_loss": score.loss, "bits_per_byte": score.bits_per_byte}
+        line |= {f"{cfg.task}_{k}": v for k, v in (task or {}).items() if math.isfinite(v)}
+        line |= {"train_seconds": self.clock.train_seconds, "format_version": FORMAT_VERSION}
         self.evaluations.append(line)
+        self.health.add(line)
         self.folder.log([line])
-        self.progress.chart("val_loss", score.loss, self.step)
+        self.progress.loggers.log([line])
         part = f" of {len(validation) - 1:,}" if score.tokens < len(validation) - 1 else ""
         self.progress.say(
             f"step {self.step}/{cfg.steps}: validation loss {score.loss:.4f} "
-            f"on {score.tokens:,}{part} tokens"
+            f"({score.bits_per_byte:.3f} bits a byte) on {score.tokens:,}{part} tokens"
+            + (f". {describe_task(str(cfg.task), task)}" if task else "")
         )
 
-    def _save(self) -> None:
-        if self.plan.args.no_save or self.saved_step == self.step:
+    def _save(self, last_chance: bool) -> None:
+        """Weights that have diverged never replace a checkpoint."""
+        if self.output.no_save or self.saved_step == self.step:
             return
-        with self.clock.aside("saving"), self.world.fail_together():
-            if self.world.is_main:
-                self._check_still_learning()
-                self.folder.log([], sync=True)  # the log must never be behind the checkpoint
-                save_checkpoint(self.folder.checkpoint, self._checkpoint())
-        self.saved_step, self.saved_at = self.step, time.monotonic()
+        with self.clock.aside("saving"):
+            loss = loss_of_weights(self._whole_model(), self.plan.data, self.step, self.plan.precision)
+            loss = self.world.gather(loss)[0]
+            if not math.isfinite(loss):
+                raise self._diverged(f"The model's output is not finite after step {self.step}")
+            symptom = self.health.judge_weights(loss)
+            if symptom and last_chance:
+                raise self._diverged(f"The run has diverged by step {self.step}: {symptom}")
+            if symptom:
+                self.progress.say(f"Warning: step {self.step} was not saved, as {symptom}.")
+            else:
+                self.keeper.save(self.step, self.clock.train_seconds)
+                self.saved_step = self.step
+        self.saved_at = time.monotonic()
 
-    @torch.no_grad()
-    def _check_still_learning(self) -> None:
-        """A step's loss dates from before its update, so it cannot vouch for these weights."""
-        inputs, _ = self.plan.data.micro_batches(self.step + 1)[0]
-        self.model.eval()
-        with self.plan.precision.autocast():
-            logits = self.model.logits(self.model.hidden(inputs[:1, :16]))
-        self.model.train()
-        if not all(
-            t.sum(dtype=torch.float32).isfinite() for t in (logits, *self.model.parameters())
-        ):
-            raise self._diverged(f"The model's output is not finite after step {self.step}")
+    def _leave_if_asked(self) -> None:
+        if any(self._vote(self.stop.pending())):
+            self._save_and_leave()
 
-    def _checkpoint(self) -> Checkpoint:
-        corpus = self.plan.data.corpus
-        return Checkpoint(
-            self.step,
-            self.clock.train_seconds,
-            self.cfg,
-            self.plan.tokenizer,
-            corpus.fingerprint,
-            len(corpus.tokens),
-            self.model.weights(),
-            {name: self.optimizer.state[p] for name, p in self.model.named_parameters()},
-            self.scaler.state_dict() if self.scaler else {},
-        )
-
-    def _restore(self, saved: Checkpoint) -> None:
-        self.step = self.saved_step = saved.step
-        self.clock.train_seconds = saved.train_seconds
-        # The groups' settings, such as `fused`, are this run's: it may be on another device.
-        names = {parameter: name for name, parameter in self.model.named_parameters()}
-        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
-        state = {index: saved.optimizer[names[p]] for index, p in enumerate(parameters)}
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
-        if self.scaler and saved.scaler:
-            self.scaler.load_state_dict(saved.scaler)
-
-    def _leave(self) -> None:
+    def _save_and_leave(self) -> None:
+        self._save(last_chance=True)
         self.progress.close()
         text = f"Stopped after step {self.step}. {self._kept()}"
-        if self.saved_step:
-            command = resume_command(self.folder.path, has_out=bool(self.plan.args.out))
-            text += f" To continue:\n{command}"
+        if self.saved_step and self.output.keywords:
+            text += f" To continue, pass out={str(self.folder.path)!r} and resume=True."
+        elif self.saved_step:
+            text += f" To continue:\n{self._resume_command}"
         self.progress.say(text)
         sys.exit(128 + max(self.world.gather(self.stop.signal)))
 
     def _kept(self) -> str:
-        if not self.saved_step:
-            return "No checkpoint was written."
-        return f"The checkpoint of step {self.saved_step} is in {self.folder.path}."
+        text = "No checkpoint was written."
+        if self.saved_step:
+            text = f"The checkpoint of step {self.saved_step} is in {self.folder.path}."
+        if self.keeper.best and self.keeper.best[1]:
+            loss, step = self.keeper.best
+            text += f" {BEST} has step {step}, with a validation loss of {loss:.4f}."
+        return text
 
     def _diverged(self, what: str) -> UserError:
-        remedy = "" if self.plan.precision.name == "fp32" else ", or --precision fp32"
-        return UserError(f"{what}. {self._kept()} Try an --lr below {self.cfg.lr:g}{remedy}.")
+        cfg, width = self.cfg, None if self.cfg.init_from else self.cfg.model.emb_dim
+        lr = min(cfg.lr / 4, default_lr(cfg.recipe, cfg.preset, cfg.optimizer, width))
+        where = [] if self.output.no_save else ["--out", self.folder.path, "--resume"]
+        also = ", and --precision fp32 if that fails" * (self.plan.precision.name != "fp32")
+        return UserError(
+            f"{what}. {self._kept()} To go on at a lower rate, add "
+            f"{quoted(*where, '--lr', f'{lr:.2g}')}{also}"
+        )
 
     def _memory_advice(self) -> str:
         if smaller := divisors(self.cfg.micro_batch_size)[:-1]:
-            return smaller_batch_advice(self.plan.args.script, smaller[-1])
-        return "Use --activation-checkpointing, or a smaller --preset or --context-length."
+            return smaller_batch_advice(smaller[-1])
+        return "Use 01's --activation-checkpointing, or a smaller --preset or --context-length."
 
     def _finish(self) -> None:
-        self._save()  # for a run that --target-loss ended
-        # AdamW counts only the steps that it took. The last group is AdamW's under Muon too.
-        taken = self.optimizer.state[self.optimizer.param_groups[-1]["params"][0]].get("step", 0)
-        outcome = {
+        if not self.step:
+            self.progress.say("The loop ended before its first step.")
+            return
+        # The loop may have ended early, by --target-loss or by a `break` of the reader's.
+        self._read_losses()
+        self._save(last_chance=True)
+        self._evaluate_if_due(at_end=True)
+        self.stop.close()  # nothing is left to lose
+        # AdamW counts only the steps that it took.
+        taken = max((int(s.get("step", 0)) for s in self.optimizer.state.values()), default=0)
+        best = min((line["val_loss"], line["step"]) for line in self.evaluations)
+        best = self.keeper.best or best
+        last = self.evaluations[-1]
+        outcome = {k: v for k, v in last.items() if k not in ("step", "train_seconds")} | {
             "steps": self.step,
-            "val_loss": self.evaluations[-1]["val_loss"],
-            "skipped_steps": self.step - int(taken) if self.plan.precision.loss_scaling else 0,
+            "best_val_loss": best[0],
+            "best_step": best[1],
+            "verdict": self.health.verdict(self.evaluations),
+            "skipped_steps": self.step - taken if self.plan.precision.loss_scaling else 0,
         }
-        for line in close_run(self.plan, self.model, self.audit, self.clock, outcome):
+        self.progress.close()
+        for line in close_run(self.plan, self._whole_model(), self.audit, self.clock, outcome):
             self.progress.say(line)

@@ -1,99 +1,58 @@
-"""Fill in each setting from its flag, else from the run being resumed, else from the defaults."""
+"""The defaults of the model's size, the batch and the run's length, from the text and the machine.
+
+Each function takes the flags so far, and returns a copy with more of them filled in.
+"""
 
 import math
 from argparse import Namespace
-from dataclasses import asdict, replace
+from dataclasses import replace
 
-from ..config import PRESETS, RECIPES, ModelConfig, RunConfig, Speedups
-from ..distributed import World
-from ..measure.memory import estimate_bytes, gigabytes, total_bytes
-from ..precision import Precision
+from ..config import PRESETS, RECIPES, ModelConfig, Speedups
+from ..formats.architectures import shape_problem
+from ..measure.memory import estimate_bytes
 from ..support.errors import UserError
+from .machine import Machine
+from .options import fill
 
 MAX_DEFAULT_EPOCHS = 3  # a short text is learnt by heart soon after
 FINE_TUNING = {"lr": 5e-5, "dropout": 0.1, "context_length": 256, "batch_size": 4, "steps": 1000}
-MEMORY_SHARE = 0.8  # that a default may plan to use: the estimate is rough
-CPU_MICRO_BATCH_TOKENS = 2048  # a CPU gains nothing from more at once
-# Changing one of these would change which text a step sees, or what the saved tensors mean.
-FIXED_ON_RESUME = ("preset", "context_length", "batch_size", "seed", "optimizer", "recipe")
+WEIGHTS_PER_TOKEN = 10  # the most, in the blocks, that a default model has for each token of text
+BUSY_TOKENS = 16_384  # in each GPU's share of a step, so that launching and all-reducing are small
+FEWEST_STEPS = 250  # a default batch grows only while three epochs still give this many
 
 
-def inherit(args: Namespace, saved: RunConfig) -> None:
-    """On resume, a flag left out keeps its old value, whatever this device's default is."""
-    old = asdict(saved) | {"dropout": saved.model.drop_rate, "pad_vocab": saved.speedups.pad_vocab}
-    changes = [
-        f"--{name.replace('_', '-')} was {_shown(old[name])} and is now {getattr(args, name)}"
-        for name in (*FIXED_ON_RESUME, "init_from", "pad_vocab")
-        if getattr(args, name) not in (None, old[name])
-    ]
-    if changes:
-        raise UserError(
-            f"Cannot resume {args.out}: {'; '.join(changes)}. Use the earlier settings, "
-            f"or start a new run from these weights with --init-from {args.out}."
-        )
-    not_inherited = {"micro_batch_size", "tokenizer", *(["steps"] if args.epochs else [])}
-    if saved.dry_run:  # these were cut short, not chosen
-        not_inherited |= {"steps", "warmup_steps", "eval_every", "eval_tokens"}
-    for name in old.keys() & vars(args).keys() - not_inherited:
-        if getattr(args, name) is None:
-            setattr(args, name, old[name])
+def default_preset(train_tokens: int, machine: Machine) -> str:
+    """The largest that the text is worth, and that fits even as 00 runs it: 00 and 01 agree."""
+    for name in () if machine.is_cpu else ("124m", "small"):
+        size = PRESETS[name]
+        model = ModelConfig(50257, size.context_length, size.emb_dim, size.n_heads, size.n_layers)
+        needs = estimate_bytes(replace(model, drop_rate=0.1), Speedups(), size.context_length, 1)
+        worth_it = 12 * size.n_layers * size.emb_dim**2 <= WEIGHTS_PER_TOKEN * train_tokens
+        fast_enough = name == "small" or machine.precision.hardware.is_gpu
+        if worth_it and fast_enough and needs <= machine.usable_bytes:
+            return name
+    return "tiny"
 
 
-def default_preset(args: Namespace, precision: Precision, world: World) -> str:
-    if precision.hardware.backend == "cpu":
-        return "tiny"
-    # The built-in corpus is only three batches of 124m's, too little to be worth such a model.
-    roomy = precision.hardware.is_gpu and min(world.gather(total_bytes(world.device))) > 12e9
-    return "124m" if roomy and args.data else "small"
+def with_shape(args: Namespace, loaded: ModelConfig | None) -> Namespace:
+    """For loaded weights, --context-length may be shorter than the model's."""
+    if loaded:
+        args = fill(args, {"context_length": min(loaded.context_length, 256)})
+        check_context(args.context_length, loaded)
+        return args
+    size = vars(PRESETS[args.preset or "tiny"])
+    args = fill(args, {n: size[n] for n in ("n_layers", "emb_dim", "n_heads", "context_length")})
+    args = fill(args, {"tie_head": False, "arch": "gpt2"})
+    if problem := shape_problem(args.emb_dim, args.n_heads, args.arch):
+        raise UserError(problem)
+    return args
 
 
-def fill_defaults(args: Namespace) -> None:
-    """Those that need no data. Call it once the preset is known."""
-    args.recipe = args.recipe or "tuned"
-    recipe = RECIPES[args.recipe]
-    base = FINE_TUNING if args.init_from else {**vars(PRESETS[args.preset]), "dropout": 0.0}
-    defaults = {
-        "batch_size": base["batch_size"],
-        "lr": recipe.lr or (args.optimizer == "muon" and base.get("muon_lr")) or base["lr"],
-        "dropout": recipe.dropout or base["dropout"],
-        "clip": recipe.clip,
-        "weight_decay": 0.1,
-        "optimizer": "adamw",
-        "seed": 123,
-        "eval_tokens": 65_536,
-    }
-    for name, value in defaults.items():
-        if getattr(args, name) is None:
-            setattr(args, name, value)
-
-
-def check_batch(args: Namespace, world: World) -> None:
-    share, left_over = divmod(args.batch_size, world.size)
-    if left_over:
-        raise UserError(
-            f"--batch-size {args.batch_size} counts the sequences of all ranks, and does not "
-            f"divide among {world.size}. Use --batch-size {(share + 1) * world.size}, "
-            f"or {_list(divisors(args.batch_size))} ranks."
-        )
-    micro = args.micro_batch_size
-    if micro and (micro > args.batch_size or share % min(micro, share)):
-        raise UserError(
-            f"--micro-batch-size {micro} does not divide the {share} sequences that each rank "
-            f"takes of --batch-size {args.batch_size}. Use {_list(divisors(share))}."
-        )
-
-
-def model_shape(args: Namespace, loaded: ModelConfig | None, vocab_size: int) -> ModelConfig:
-    """Also settles --context-length, which for loaded weights may be shorter than the model's."""
-    if loaded is None:
-        size = PRESETS[args.preset]
-        args.context_length = args.context_length or size.context_length
-        loaded = ModelConfig(
-            vocab_size, args.context_length, size.emb_dim, size.n_heads, size.n_layers
-        )
-    default = min(loaded.context_length, int(FINE_TUNING["context_length"]))
-    args.context_length = check_context(args.context_length or default, loaded)
-    return replace(loaded, drop_rate=args.dropout)
+def model_config(args: Namespace, loaded: ModelConfig | None, vocab_size: int) -> ModelConfig:
+    if not loaded:
+        sizes = vocab_size, args.context_length, args.emb_dim, args.n_heads, args.n_layers
+        loaded = ModelConfig(*sizes, tie_head=args.tie_head, arch=args.arch)
+    return replace(loaded, drop_rate=args.dropout or 0.0)
 
 
 def check_context(context_length: int, model: ModelConfig) -> int:
@@ -105,70 +64,104 @@ def check_context(context_length: int, model: ModelConfig) -> int:
     return context_length
 
 
-def fill_length(args: Namespace, windows: int) -> None:
-    """The settings that follow from the length of the text."""
-    steps_per_epoch = windows / args.batch_size
-    if args.dry_run:
-        args.steps, args.eval_every, args.eval_tokens = 1, 0, args.context_length
-    elif args.epochs:
-        args.steps = max(math.ceil(round(args.epochs * steps_per_epoch, 6)), 1)
-    elif args.steps is None:
-        most = FINE_TUNING["steps"] if args.init_from else PRESETS[args.preset].steps
-        args.steps = min(most, math.ceil(MAX_DEFAULT_EPOCHS * steps_per_epoch))
-    if args.warmup_steps is None:
-        args.warmup_steps = args.steps // 20 if RECIPES[args.recipe].decay_lr else 0
-    if args.eval_every is None:
-        args.eval_every = min(max(args.steps // 5, 10), 500)
+def with_recipe(args: Namespace) -> Namespace:
+    recipe = RECIPES[args.recipe]
+    return fill(
+        args,
+        {
+            "lr": default_lr(args.recipe, args.preset, args.optimizer, args.emb_dim),
+            "dropout": recipe.dropout or (FINE_TUNING["dropout"] if args.init_from else 0.0),
+            "schedule": "cosine" if recipe.decay_lr else "constant",
+            "final_lr_share": 0.1,
+            "clip": recipe.clip,
+            "weight_decay": 0.1,
+            "optimizer": "adamw",
+            "shift_windows": False,
+            "seed": 123,
+            "eval_tokens": 65_536,
+            "keep_every": 0,
+        },
+    )
 
 
-def fit_micro_batch(
-    args: Namespace, model: ModelConfig, speedups: Speedups, precision: Precision, world: World
-) -> tuple[int, bool]:
-    """The size to use, and whether it would fit with an unchunked loss too."""
-    total = min(world.gather(total_bytes(world.device, world.local_size)))
-    share = args.batch_size // world.size
+def default_lr(recipe: str, preset: str | None, optimizer: str | None, width: int | None) -> float:
+    """`width` is None for a model that is being fine-tuned."""
+    if recipe == "modern" and width:
+        return float(f"{0.01 * math.sqrt(128 / width):.2g}")
+    base = vars(PRESETS[preset]) if preset else FINE_TUNING
+    return RECIPES[recipe].lr or (optimizer == "muon" and base.get("muon_lr")) or base["lr"]
 
-    def needs(size: int, speedups: Speedups = speedups) -> int:
-        device = world.device.type
-        return estimate_bytes(model, speedups, args.context_length, size, precision.dtype, device)
 
-    fitting = [size for size in divisors(share) if needs(size) <= MEMORY_SHARE * total] or [1]
-    if args.script == "orig":
-        size = share
-    elif args.micro_batch_size:
-        size = min(args.micro_batch_size, share)
-    elif world.device.type == "cpu":
-        size = max(
-            n for n in fitting if n == 1 or n * args.context_length <= CPU_MICRO_BATCH_TOKENS
-        )
-    else:
-        size = fitting[-1]
-    if needs(size) > total:
-        if needs(1) <= total:
-            remedy = smaller_batch_advice(args.script, fitting[-1])
-        elif needs(1, replace(speedups, activation_checkpointing=True)) <= total:
-            remedy = "Use 01's --activation-checkpointing, or a smaller --preset."
-        else:
-            remedy = "Use a smaller --preset or --context-length."
+def with_given_batch(args: Namespace, ranks: int) -> Namespace:
+    """Turns --batch-tokens into sequences, and refuses a batch that cannot be shared out."""
+    if args.batch_tokens and args.context_length:
+        unit = args.context_length * ranks
+        if args.batch_tokens % unit:
+            raise UserError(
+                f"--batch-tokens {args.batch_tokens} is not a whole number of sequences of "
+                f"{args.context_length} tokens for each of {ranks} rank(s). The nearest that is: "
+                f"--batch-tokens {max(round(args.batch_tokens / unit), 1) * unit}."
+            )
+        args = fill(args, {"batch_size": args.batch_tokens // args.context_length})
+    if args.batch_size:
+        check_batch(args.batch_size, args.micro_batch_size, ranks)
+    return args
+
+
+def check_batch(batch_size: int, micro: int | None, ranks: int) -> None:
+    share, left_over = divmod(batch_size, ranks)
+    if left_over:
         raise UserError(
-            f"This run needs about {gigabytes(needs(size))} of memory at {size} sequence(s) a "
-            f"pass, and {precision.hardware.name} has {gigabytes(total)} for it. {remedy}"
+            f"--batch-size {batch_size} counts the sequences of all ranks, and does not "
+            f"divide among {ranks}. Use --batch-size {(share + 1) * ranks}, "
+            f"or {_list(divisors(batch_size))} ranks."
         )
-    return size, needs(size, replace(speedups, chunked_loss=False)) <= MEMORY_SHARE * total
+    if micro and (micro > batch_size or share % min(micro, share)):
+        raise UserError(
+            f"--micro-batch-size {micro} does not divide the {share} sequences that each rank "
+            f"takes of --batch-size {batch_size}. Use {_list(divisors(share))}."
+        )
 
 
-def smaller_batch_advice(script: str, size: int) -> str:
-    if script == "orig":
-        return f"Use --batch-size {size}, or 01 with --micro-batch-size {size}."
-    return f"Use --micro-batch-size {size}, which gives the same result in less memory."
+def default_batch(args: Namespace, base: int, windows: int, machine: Machine) -> int:
+    """`base` is what one CPU takes. Each rank gets a power of two, so that passes can halve."""
+    share = 2 ** math.ceil(math.log2(max(base / machine.ranks, 1)))
+    while (
+        machine.precision.hardware.is_gpu
+        and share * args.context_length < BUSY_TOKENS
+        and MAX_DEFAULT_EPOCHS * windows >= FEWEST_STEPS * 2 * share * machine.ranks
+    ):
+        share *= 2
+    return share * machine.ranks
+
+
+def with_batch_and_length(args: Namespace, train_tokens: int, machine: Machine) -> Namespace:
+    """Leaves the steps open if --minutes is to set them."""
+    base = vars(PRESETS[args.preset]) if args.preset else FINE_TUNING
+    windows = (train_tokens - 1) // args.context_length
+    cpu_batch = args.batch_size or int(base["batch_size"])
+    args = fill(args, {"batch_size": default_batch(args, cpu_batch, windows, machine)})
+    check_batch(args.batch_size, args.micro_batch_size, machine.ranks)
+    if args.dry_run:
+        brief = {"steps": 1, "eval_every": 0, "eval_tokens": args.context_length, "minutes": None}
+        return Namespace(**vars(args) | brief)
+    if args.epochs:
+        steps = max(math.ceil(round(args.epochs * windows / args.batch_size, 6)), 1)
+        return fill(args, {"steps": steps})
+    if args.minutes:
+        return args
+    # By a CPU's batch, so that more ranks or a larger card never mean fewer steps.
+    return fill(args, {"steps": min(base["steps"], math.ceil(MAX_DEFAULT_EPOCHS * windows / cpu_batch))})
+
+
+def with_intervals(args: Namespace) -> Namespace:
+    """The settings that follow from the number of steps."""
+    warmup = args.steps // 20 if RECIPES[args.recipe].decay_lr else 0
+    return fill(args, {"warmup_steps": warmup, "eval_every": min(max(args.steps // 5, 10), 500)})
 
 
 def divisors(number: int) -> list[int]:
     return [n for n in range(1, number + 1) if number % n == 0]
-
-
-def _shown(value: object) -> object:
-    return "not given" if value is None else value
 
 
 def _list(numbers: list[int]) -> str:

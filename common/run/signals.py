@@ -1,4 +1,4 @@
-"""Let Ctrl-C or SIGTERM ask for a stop at the end of the step, rather than in the middle."""
+"""Let Ctrl-C, SIGTERM or a closed terminal ask for a stop at a safe moment, not in mid-step."""
 
 import os
 import signal
@@ -6,25 +6,37 @@ import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
-from shlex import join
-from subprocess import list2cmdline
 from types import FrameType
 
 import psutil
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+from ..support.errors import quoted
+
+HANGUP = getattr(signal, "SIGHUP", signal.SIGTERM)  # Windows has none
+STOP_SIGNALS = tuple(dict.fromkeys((signal.SIGINT, signal.SIGTERM, HANGUP)))
 
 
 class StopRequest:
-    def __init__(self, announce: bool) -> None:
+    def __init__(self, announce: bool, owns_process: bool = True) -> None:
         self.signal = 0
-        self._announce = announce
+        self._announce, self._owns_process = announce, owns_process
+        self._launcher = os.getppid() if "LOCAL_RANK" in os.environ else None
         can_listen = threading.current_thread() is threading.main_thread()
-        self._before = {s: signal.signal(s, self._receive) for s in STOP_SIGNALS if can_listen}
+        under_nohup = signal.getsignal(HANGUP) == signal.SIG_IGN
+        wanted = [s for s in STOP_SIGNALS if can_listen and not (s == HANGUP and under_nohup)]
+        self._before = {s: signal.signal(s, self._receive) for s in wanted}
+
+    def pending(self) -> int:
+        """The signal, or 0. A torchrun that was killed outright sends none, but counts as one."""
+        if not self.signal and self._launcher not in (None, os.getppid()):
+            self.signal = HANGUP
+        return self.signal
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         is_first, self.signal = not self.signal, number
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        # In a notebook, the second interrupt must end the cell and not the kernel.
+        at_once = signal.SIG_DFL if self._owns_process else signal.default_int_handler
+        signal.signal(signal.SIGINT, at_once)
         if number == signal.SIGINT:  # torchrun passes a second Ctrl-C on as SIGTERM
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if is_first and self._announce:
@@ -33,15 +45,16 @@ class StopRequest:
 
     def close(self) -> None:
         for number, handler in self._before.items():
-            signal.signal(number, handler)
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 def resume_command(folder: Path, has_out: bool) -> str:
-    """The command line of this run, with --resume, quoted for the shell."""
+    """The command line of this run, with --resume. Ask while the launcher is still alive."""
     words = [sys.executable, *sys.orig_argv[1:]]
-    if "LOCAL_RANK" in os.environ and (launcher := psutil.Process().parent()):
-        launched = launcher.cmdline()
-        words = launched if sys.argv[-1] in launched or "ddp" in launched else words
+    with suppress(psutil.Error):
+        if "LOCAL_RANK" in os.environ and (launcher := psutil.Process().parent()):
+            launched = launcher.cmdline()
+            words = launched if {sys.argv[-1], "ddp", "fsdp"} & set(launched) else words
     words += [] if has_out else ["--out", str(folder)]
     words += [] if "--resume" in words else ["--resume"]
-    return list2cmdline(words) if os.name == "nt" else join(words)
+    return quoted(*words)

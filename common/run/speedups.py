@@ -8,7 +8,8 @@ import torch
 
 from ..config import Speedups
 from ..distributed import World
-from ..kernels.matmul import onednn_available
+from ..kernels.onednn import onednn_available
+from ..measure.kernel_timing import MARGIN, timed_gains
 from ..precision import Precision
 from ..support.errors import UserError, first_line
 from .options import flag
@@ -19,7 +20,7 @@ COMPILE_FROM_FLOPS = 5e15  # a minute of an A100 at 80 TFLOP/s: shorter runs can
 def why_not(name: str, precision: Precision) -> str:
     """Why this speed-up cannot act here, or "" if it can."""
     hardware = precision.hardware
-    if name == "pin_memory" and hardware.device_type != "cuda":
+    if name == "pin_memory" and hardware.backend not in ("nvidia", "rocm"):
         return "only CUDA copies asynchronously from pinned memory"
     if name in ("onednn", "fast_dropout", "reuse_memory") and hardware.backend != "cpu":
         return "it is for CPUs"
@@ -34,17 +35,23 @@ def why_not(name: str, precision: Precision) -> str:
     return ""
 
 
-def default_speedups(precision: Precision, flops: float = 0) -> Speedups:
-    """For a run that has `flops` of work for each rank."""
+def reuses_memory(args: Namespace, precision: Precision) -> bool:
+    """Known before the plan is made, as the allocator is best tuned before much is allocated."""
+    return args.reuse_memory is not False and not why_not("reuse_memory", precision)
+
+
+def default_speedups(
+    precision: Precision, flops: float = 0, gains: dict[str, float] | None = None
+) -> Speedups:
+    """For a run of so many `flops`. `gains` are those of an earlier timing."""
     hardware = precision.hardware
+    gains = timed_gains(precision) if gains is None else gains
     usable = Speedups(**{f.name: not why_not(f.name, precision) for f in fields(Speedups)})
     has_triton = hardware.is_gpu and (hardware.capability or (8, 0)) >= (8, 0)
-    amd_cpu = hardware.backend == "cpu" and "AMD" in hardware.name
     return replace(
         usable,
-        onednn=usable.onednn and amd_cpu,
-        # There, the fused bf16 kernel is slower than attention by hand.
-        fused_attention=not (amd_cpu and hardware.bf16 and precision.dtype == torch.bfloat16),
+        onednn=usable.onednn and gains.get("onednn", 1) >= MARGIN,
+        fused_attention=gains.get("fused_attention", 1) > 1 / MARGIN,
         recompute_gelu=hardware.backend == "cpu",
         activation_checkpointing=False,
         compile=has_triton and flops >= COMPILE_FROM_FLOPS,
@@ -68,22 +75,27 @@ def settle_compile(
     speedups: Speedups, requested: bool | None, precision: Precision, world: World
 ) -> tuple[Speedups, str]:
     """Check that a compiler is there, and give the report's line about it."""
-    if not all(world.gather(speedups.compile)):  # the ranks' cards may differ
-        speedups = replace(speedups, compile=False)
-        if requested is False:
-            return speedups, "off"
-        if default_speedups(precision, COMPILE_FROM_FLOPS).compile:
-            return speedups, "off: this run is too short to repay it (--compile forces it)"
-        return speedups, "off: not known to pay on this device (--compile forces it)"
-    problem = next(filter(None, world.gather(why_compile_fails(world.device))), "")
-    if problem and requested:
-        raise UserError(
-            f"--compile does not work here ({problem}). It needs a C++ compiler on a CPU, "
-            "and Triton on a GPU. Install that, or use --no-compile."
-        )
-    if problem:
-        return replace(speedups, compile=False), f"off: a trial compilation failed ({problem})"
-    return speedups, "on: " + ("requested" if requested else "this run is long enough to repay it")
+    speedups = replace(speedups, compile=all(world.gather(speedups.compile)))  # cards may differ
+    if speedups.compile:
+        problem = next(filter(None, world.gather(why_compile_fails(world.device))), "")
+        if problem and requested:
+            raise UserError(
+                f"--compile does not work here ({problem}). It needs a C++ compiler on a CPU, "
+                "and Triton on a GPU. Install that, or use --no-compile."
+            )
+        if problem:
+            return replace(speedups, compile=False), f"off: a trial compilation failed ({problem})"
+    return speedups, compile_line(speedups.compile, requested, precision)
+
+
+def compile_line(on: bool, requested: bool | None, precision: Precision) -> str:
+    if on:
+        return "on: " + ("requested" if requested else "this run is long enough to repay it")
+    if requested is False:
+        return "off"
+    if default_speedups(precision, COMPILE_FROM_FLOPS, gains={}).compile:
+        return "off: this run is too short to repay it (--compile forces it)"
+    return "off: not known to pay on this device (--compile forces it)"
 
 
 def why_compile_fails(device: torch.device) -> str:

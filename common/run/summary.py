@@ -3,21 +3,30 @@
 import json
 from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 
 import torch
 
+from ..formats.checkpoint import BEST
 from ..generate import Sampling, generate_text
 from ..measure.audit import Audit
-from ..measure.flops import count_parameters, flops_per_token, known_peak
+from ..measure.flops import parameters_of, flops_per_token, known_peak
 from ..measure.memory import gigabytes, peak_bytes
 from ..measure.probe import matmul_in, matmul_rate
 from ..measure.timing import Clock
 from ..model import GPTModel
 from ..support.storage import write_text
-from .metrics import FORMAT_VERSION, SUMMARY
+from ..formats.metrics import FORMAT_VERSION, SUMMARY
 from .plan import Plan
 from .plot import plot_runs
 from .report import row, versions
+
+VERDICTS = {
+    "overfitted": "the run overfitted: validation loss rose while training loss fell. Use the best "
+    "weights, or more text, fewer steps or more --dropout",
+    "diverged": "the run diverged: training and validation loss both rose. Use the best weights, "
+    "or a lower --lr",
+}
 
 
 def close_run(
@@ -31,7 +40,8 @@ def close_run(
     if not plan.world.is_main:
         return
     if not clock.laps and (folder / SUMMARY).exists():  # it describes the steps; this run has none
-        yield "That run has finished. Give more --steps to extend it."
+        more = "more --steps" if outcome["steps"] == plan.cfg.steps else "a lower --target-loss"
+        yield f"That run has finished. Give {more} to extend it."
     else:
         summary = outcome | {
             "tokens": tokens,
@@ -39,20 +49,21 @@ def close_run(
             "train_seconds": clock.train_seconds,
             "other_seconds": clock.other_seconds,
             "peak_memory_bytes": peak,
+            "estimated_bytes": plan.estimated_bytes,
             "recent_tokens_per_second": [count / seconds for count, seconds in clock.laps],
         }
-        summary |= use | _describe_run(plan, audit)
+        summary |= use | _describe_run(plan, model, audit)
         write_text(folder / SUMMARY, json.dumps(summary, indent=1))
-        yield "\n" + _closing_report(summary, peak_kind)
+        yield "\n" + _closing_report(summary, peak_kind, folder)
     plot_runs([folder], folder / "loss.png")
-    if plan.args.sample_tokens:
+    if plan.output.sample_tokens:
         yield row("Sample", repr(_sample(plan, model)))
     yield row("Written", f"{folder}: {', '.join(sorted(p.name for p in folder.glob('[!.]*')))}")
 
 
 def _sample(plan: Plan, model: GPTModel) -> str:
     sampling = Sampling(temperature=0.8, top_k=40, seed=plan.cfg.seed)
-    prompt, length = plan.args.prompt, plan.args.sample_tokens
+    prompt, length = plan.output.prompt, plan.output.sample_tokens
     pieces = generate_text(model.eval(), plan.tokenizer, prompt, length, sampling, plan.precision)
     return prompt + "".join(pieces)
 
@@ -74,13 +85,13 @@ def _utilisation(plan: Plan, tokens_per_second: float) -> dict:
     }
 
 
-def _describe_run(plan: Plan, audit: Audit) -> dict:
+def _describe_run(plan: Plan, model: GPTModel, audit: Audit) -> dict:
     """The part of summary.json that says what was run, and on what."""
     precision = plan.precision
     return {
         "format_version": FORMAT_VERSION,
         "corpus_tokens": len(plan.data.corpus.tokens),
-        "parameters": count_parameters(plan.cfg.model),
+        "parameters": parameters_of(model),
         "settings": asdict(plan.cfg),
         "versions": versions(),
         "hardware": asdict(precision.hardware)
@@ -96,11 +107,17 @@ def _describe_run(plan: Plan, audit: Audit) -> dict:
     }
 
 
-def _closing_report(summary: dict, memory_kind: str) -> str:
+def _closing_report(summary: dict, memory_kind: str, folder: Path) -> str:
     aside = ", ".join(f"{name} {time:.1f} s" for name, time in summary["other_seconds"].items())
     skipped = f"{summary['skipped_steps']} step(s), whose fp16 gradients overflowed"
+    score = f"loss {summary['val_loss']:.4f} after {summary['steps']:,} steps"
+    if "bits_per_byte" in summary:
+        score += f": {summary['bits_per_byte']:.3f} bits a byte"
+    best = "best_step" in summary and "step {best_step:,}, loss {best_val_loss:.4f}".format(**summary)
     rows = [
-        ("Validation", f"loss {summary['val_loss']:.4f} after {summary['steps']:,} steps"),
+        ("Validation", score),
+        ("Best", best and best + f", kept as {folder / BEST}" * (folder / BEST).exists()),
+        ("Warning", VERDICTS.get(summary.get("verdict", ""))),
         (
             "Speed",
             f"{summary['tokens_per_second']:,.0f} tokens/s: "

@@ -1,10 +1,18 @@
 """Turn failures that the user can mend into one short message, with no traceback."""
 
 import os
+import re
+import shlex
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+NETWORK_ADVICE = (
+    "On several machines, set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to the network interface "
+    "that they share; NCCL_IB_DISABLE=1 rules out InfiniBand."
+)
 
 
 class UserError(Exception):
@@ -14,6 +22,8 @@ class UserError(Exception):
 @contextmanager
 def clear_errors() -> Iterator[None]:
     """Wraps each command. Anything that is not the user's to mend keeps its traceback."""
+    if sys.stdout is None:  # closed by the shell
+        sys.stdout = Path(os.devnull).open("w", encoding="utf-8")  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a sample may hold what the terminal cannot encode
             stream.reconfigure(errors="backslashreplace")
@@ -25,11 +35,11 @@ def clear_errors() -> Iterator[None]:
         silence_stdout()
         sys.exit(141)
     except Exception as error:
-        message = _explain(error)
-        if message is None:
+        message = explain(error)
+        if message is None or os.environ.get("GPTSPEED_TRACEBACK") == "1":
             raise
         if _first_rank_to_fail():
-            print(f"error: {message}", file=sys.stderr, flush=True)
+            print(f"error: {printable(message)}", file=sys.stderr, flush=True)
         sys.exit(1)
 
 
@@ -48,17 +58,35 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
 
 
-def _explain(error: Exception) -> str | None:
+def printable(text: object) -> str:
+    """A file's name may hold escape codes, which a terminal would obey. Spell them out."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], str(text))
+
+
+def quoted(*words: object) -> str:
+    """As they must be typed in this system's shell."""
+    return (subprocess.list2cmdline if os.name == "nt" else shlex.join)(list(map(str, words)))
+
+
+def explain(error: Exception) -> str | None:
+    """The message for a failure that the user can mend, or None for a fault of ours."""
     # Matched by name: importing these classes would load torch, and --help must answer at once.
     kinds = {kind.__name__ for kind in type(error).__mro__}
     if kinds & {"UserError", "PrecisionError"}:
         return str(error)
     if is_out_of_memory(error):
         return "Out of memory. Use a smaller model or --context-length, or close other programs."
+    if isinstance(error, RuntimeError) and "NCCL" in str(error):
+        cause = " ".join(str(error).partition("Last error:")[2].strip().splitlines()[:1])
+        return (
+            f"NCCL failed ({first_line(error)}).{f' Its last error: {cause}.' if cause else ''} "
+            f"NCCL_DEBUG=INFO shows more. {NETWORK_ADVICE}"
+        )
     if "DistError" in kinds or (isinstance(error, RuntimeError) and "gloo" in str(error)):
         return (
             f"Lost contact with another rank ({first_line(error)}). It died, hung or cannot be "
-            "reached: see its output. Add --resume to go on from the last checkpoint."
+            "reached: see its output. Add --resume to go on from the last checkpoint. "
+            + NETWORK_ADVICE
         )
     if isinstance(error, OSError) and error.strerror:
         place = f" at {error.filename}" if error.filename else ""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from .config import ModelConfig, Speedups
-from .kernels.matmul import OneDNNLinear
+from .kernels.onednn import OneDNNLinear
 
 
 class LayerNorm(nn.LayerNorm):

@@ -29,10 +29,8 @@ _opaque_mm = torch.library.custom_op("gptspeed::onednn_mm", _mm, mutates_args=()
 _opaque_mm.register_fake(lambda a, b, bias: a.new_empty(a.shape[0], b.shape[1]))
 
 
-class OneDNNLinear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        y = _Linear.apply(x.flatten(0, -2), self.weight, self.bias)
-        return y.unflatten(0, x.shape[:-1])
+def onednn_linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    return _Linear.apply(x.flatten(0, -2), layer.weight, layer.bias).unflatten(0, x.shape[:-1])
 
 
 class _Linear(torch.autograd.Function):

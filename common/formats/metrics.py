@@ -6,7 +6,7 @@ from pathlib import Path
 
 METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
-FORMAT_VERSION = 1  # of both files; each summary and each evaluation line carries it
+FORMAT_VERSION = 2  # of both files; each summary and each evaluation line carries it
 
 
 def read_metrics(folder: Path) -> list[dict]:
@@ -15,7 +15,14 @@ def read_metrics(folder: Path) -> list[dict]:
         for text in file:
             with suppress(ValueError):  # a killed run may leave half a line
                 lines.append(json.loads(text))
-    return [line for line in lines if isinstance(line, dict) and "step" in line]
+    return [line for line in lines if _is_sound(line)]
+
+
+def _is_sound(line: object) -> bool:
+    if not isinstance(line, dict) or type(line.get("step")) is not int:
+        return False
+    numbers = ("tokens", "train_loss", "val_loss", "train_seconds")
+    return all(isinstance(line.get(name, 0), int | float) for name in numbers)
 
 
 def read_summary(folder: Path) -> dict:

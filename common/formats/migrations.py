@@ -1,0 +1,12 @@
+"""Bring what an earlier release stored up to today's format. The file itself is never changed.
+
+Run folders need no migration: format 2 only adds files, and keys to the lines of the log.
+"""
+
+
+def checkpoint_1_to_2(contents: dict) -> dict:
+    """The new settings' defaults are what format 1 did, but for the way that it read files."""
+    return contents | {"format_version": 2, "cfg": contents["cfg"] | {"reader": 1}}
+
+
+CHECKPOINT_MIGRATIONS = {1: checkpoint_1_to_2}  # by the version that each starts from

@@ -1,0 +1,63 @@
+"""Open a file of tensors without running anything in it, and say what is wrong if it is not one."""
+
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from ..support.errors import UserError, first_line, is_out_of_memory
+
+FOLDER_ATTRIBUTE = 0x10  # of a zip entry
+
+
+class DamagedFile(UserError):
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(
+            f"{path} is damaged, truncated or not a PyTorch file ({cause}). It was left as it is. "
+            "Copy it again from its source or a backup, or start afresh in another folder."
+        )
+
+
+def load_tensor_file(path: Path) -> Any:
+    with path.open("rb") as file:
+        if file.read(40).startswith(b"version https://git-lfs"):
+            raise UserError(
+                f"{path} is a Git LFS pointer, not the weights that it stands for. "
+                "Install git-lfs, and run `git lfs pull` in that clone."
+            )
+    if path.suffix != ".safetensors":
+        return load_torch_file(path)
+    try:
+        return load_file(path)
+    except SafetensorError as error:
+        raise UserError(
+            f"{path} is damaged or truncated ({first_line(error)}). Download or copy it again."
+        ) from None
+
+
+def load_torch_file(path: Path, mapped: bool = False) -> Any:
+    """Onto the CPU, whichever device wrote it. `mapped` tensors take memory only where read."""
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                if archive.testzip():  # torch.save writes checksums that torch.load ignores
+                    raise ValueError("a checksum does not match")
+                # torch skips such an entry, and returns whatever was in memory.
+                if any(e.file_size and e.external_attr & FOLDER_ATTRIBUTE for e in archive.filelist):
+                    raise ValueError("its directory calls a tensor a folder")
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+    except Exception as error:  # a broken archive or pickle can raise nearly anything
+        if isinstance(error, PermissionError) or is_out_of_memory(error):
+            raise
+        if not isinstance(error, pickle.UnpicklingError):
+            raise DamagedFile(path, first_line(error).partition(". ")[0]) from None
+        if "GLOBAL" not in str(error):
+            raise DamagedFile(path, "unreadable") from None  # torch's advice here is unsafe
+        raise UserError(
+            f"{path} holds pickled Python objects, and loading them would run their code. "
+            "Save the weights alone: torch.save(model.state_dict(), path)."
+        ) from None

@@ -1,0 +1,25 @@
+"""Keep freed memory for the next step, as torch does on a GPU anyway."""
+
+import ctypes
+import mmap
+
+import psutil
+
+
+def reuse_freed_memory() -> None:
+    """glibc hands large blocks back to Linux, which zeroes them anew, page by page, every step.
+
+    This changes the whole process, for good.
+    """
+    m_mxfast, m_trim_threshold, m_mmap_max, m_arena_max, madv_hugepage = 1, -1, -4, -8, 14
+    libc = ctypes.CDLL(None)
+    libc.mallopt(m_mmap_max, 0)  # take every block from the heap,
+    libc.mallopt(m_trim_threshold, -1)  # never shrink the heap,
+    libc.mallopt(m_arena_max, 1)  # share it between the threads,
+    libc.mallopt(m_mxfast, 0)  # and let freed neighbours merge at once
+    # Stretch the heap and ask for 2 MB pages in it. A page costs nothing until it is touched.
+    size = ctypes.c_size_t(psutil.virtual_memory().total // 4)
+    libc.malloc.restype = ctypes.c_void_p
+    if address := libc.malloc(size):
+        libc.madvise(ctypes.c_void_p(address - address % mmap.PAGESIZE), size, madv_hugepage)
+        libc.free(ctypes.c_void_p(address))

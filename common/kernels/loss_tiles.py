@@ -1,0 +1,135 @@
+"""loss.py's sums for 16-bit matmuls, where rounding and range need care.
+
+The targets' entries of `softmax - one_hot` are kept out of the matmuls, and fp16 gets scales of its
+own. On a CPU each chunk is also cut along the vocabulary, into tiles that fit the cache.
+Training's batches have no ignored targets, and this form does not know them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..loss import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
+
+Matmul = Callable[[Tensor, Tensor], Tensor]
+
+CPU_TILE = 4192  # rows of the vocabulary; 12 of these make 50,304
+# The gradients are made before the loss scaler has its say, so fp16 needs a scale of its own to
+# keep probabilities near 1 / 50,257 from underflowing.
+FP16_LIFT = 256.0
+
+
+def tiled_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    vocab_size: int,
+    matmul: Matmul = torch.mm,
+    chunk_tokens: int | None = None,
+) -> Tensor:
+    """F.cross_entropy(hidden @ weight[:vocab_size].T, targets), without the full logits.
+
+    hidden: (tokens, emb_dim), weight: (padded vocabulary, emb_dim), targets: (tokens,)
+    """
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    chunk = chunk_tokens or (CPU_CHUNK_TOKENS if hidden.is_cpu else GPU_CHUNK_TOKENS)
+    with torch.autocast(device, enabled=False):  # every cast below is deliberate
+        return _ChunkedLoss.apply(hidden, weight, targets, vocab_size, matmul, chunk, dtype)
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        vocab_size: int,
+        matmul: Matmul,
+        chunk: int,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        size = CPU_TILE if hidden.is_cpu and not torch.compiler.is_compiling() else len(weight)
+        w_tiles = [w.to(dtype) for w in weight.split(size)]  # each (tile, emb_dim)
+        grad_weight = torch.zeros_like(weight)
+        # The matmuls are fastest giving (emb_dim, tile): add up that way round, and turn once.
+        turned = [grad_weight[i : i + size] for i in range(0, len(weight), size)]
+        turned = [tile.view(weight.shape[1], -1) for tile in turned]
+
+        losses, grad_hidden = [], []
+        for x, y in zip(hidden.to(dtype).split(chunk), targets.split(chunk), strict=True):
+            loss, tiles, shares = _softmax_of_wrong_tokens(x, y, w_tiles, vocab_size, matmul)
+            losses.append(loss)
+            grad_hidden.append(_push_back(tiles, shares, x, w_tiles, turned, matmul))
+        for tile in turned:
+            tile.view(-1, len(tile)).copy_(tile.T.contiguous())
+
+        # That leaves the targets' own entries of softmax - one_hot: their probability minus 1.
+        loss = torch.cat(losses)
+        at_target = torch.expm1(-loss)[:, None]
+        grad_weight.index_add_(0, targets, at_target * hidden.to(dtype))
+        from_targets = at_target * weight[targets].to(dtype)
+        ctx.save_for_backward(torch.cat(grad_hidden) + from_targets, grad_weight)
+        return loss.mean()
+
+    @staticmethod
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        factor = grad_loss / len(ctx.saved_tensors[0])  # brings in the loss scale, too
+        # In place, to spare a copy of the largest gradient. A compiler arranges that itself.
+        scale = torch.mul if torch.compiler.is_compiling() else Tensor.mul_
+        grad_hidden, grad_weight = (scale(grad, factor) for grad in ctx.saved_tensors)
+        return grad_hidden, grad_weight, None, None, None, None, None
+
+
+def _softmax_of_wrong_tokens(
+    x: Tensor, y: Tensor, w_tiles: list[Tensor], vocab_size: int, matmul: Matmul
+) -> tuple[Tensor, list[Tensor], Tensor]:
+    """Each token's loss, and the softmax with 0 at the targets, as `tiles[i] * shares[i]`."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    never = torch.finfo(wide).min  # a logit whose probability is 0
+    lift = FP16_LIFT if x.dtype == torch.float16 else 1
+    target_logit = x.new_zeros((len(x), 1), dtype=wide)
+    tiles, peaks, tops, start = [], [], [], 0
+    for w in w_tiles:
+        logits = matmul(x, w.T).to(wide)  # (chunk, tile)
+        column = (y[:, None] - start).clamp(0, len(w) - 1)
+        is_here, picked = column == y[:, None] - start, logits.gather(1, column)
+        target_logit = picked.where(is_here, target_logit)
+        logits.scatter_(1, column, picked.masked_fill(is_here, never))
+        logits[:, max(vocab_size - start, 0) :] = never  # padding
+        peaks.append(logits.amax(1))
+        softmax = torch.softmax(logits, 1, out=logits)  # of this tile alone
+        tops.append(softmax.amax(1))  # the largest probability cannot underflow
+        tiles.append((softmax if lift == 1 else softmax.mul_(lift)).to(x.dtype))
+        start += len(w)
+    # peak - log(top) is a tile's logsumexp. Measured from the target's logit, the target has 0.
+    log_odds = torch.stack(peaks) - target_logit.T - torch.stack(tops).log()  # (tiles, chunk)
+    log_odds = torch.cat([log_odds, torch.zeros_like(target_logit.T)])
+    return log_odds.logsumexp(0), tiles, log_odds.softmax(0)[:-1] / lift
+
+
+def _push_back(
+    tiles: list[Tensor],
+    shares: Tensor,
+    x: Tensor,
+    w_tiles: list[Tensor],
+    grad_w_tiles: list[Tensor],
+    matmul: Matmul,
+) -> Tensor:
+    """A linear layer's backward pass, tile by tile. Adds to grad_w_tiles, and returns x's."""
+    scale = _fp16_scale(x) if x.dtype == torch.float16 else shares.new_ones(())
+    x_t, grad_x = x.T.contiguous(), shares.new_zeros(x.shape)
+    for share, w, grad_w in zip(shares, w_tiles, grad_w_tiles, strict=True):
+        tile = tiles.pop(0)  # (chunk, tile). Its share goes onto the smaller matrices instead.
+        grad_x.addcmul_(matmul(tile, w), share[:, None])
+        grad_w.addcdiv_(matmul((x_t * (share * scale)).to(x.dtype), tile), scale)
+    return grad_x
+
+
+def _fp16_scale(x: Tensor) -> Tensor:
+    """As much as x.T @ tile has room for: the loss scaler could not cure an overflow here."""
+    worst = x.abs().sum(0, dtype=torch.float32).max()
+    return (2**15 / worst).clamp(max=2**15)

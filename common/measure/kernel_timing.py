@@ -1,0 +1,67 @@
+"""Where a CPU offers two kernels for one job, time both. The answer is remembered, so that the
+same command makes the same choice tomorrow."""
+
+import hashlib
+import json
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+
+import torch
+
+from ..config import ModelConfig
+from ..faster import example, fuse_attention
+from ..kernels.onednn import onednn_available, onednn_mm
+from ..model import MultiHeadAttention
+from ..precision import Precision, detect_hardware
+from ..support.errors import UserError
+from ..support.storage import cache_folder, write_text
+
+MARGIN = 1.25  # torch's own choice stands, unless the other is clearly faster
+
+
+@cache
+def timed_gains(precision: Precision) -> dict[str, float]:
+    """How many times as fast each speed-up in doubt makes its operation, on this very CPU."""
+    if precision.hardware != detect_hardware("cpu") or precision.emulated:
+        return {}
+    if precision.name == "bf16":
+        name, measure = "fused_attention", _attention_gain
+    elif precision.name == "fp32" and onednn_available():
+        name, measure = "onednn", _onednn_gain
+    else:
+        return {}
+    key = hashlib.sha256(repr((precision.hardware, torch.__version__, name)).encode()).hexdigest()
+    with suppress(OSError, ValueError, TypeError, KeyError, UserError):
+        return {name: float(json.loads((cache_folder("timings-v1") / key[:16]).read_bytes())[name])}
+    gains = {name: round(measure(), 2)}
+    with suppress(OSError, UserError):  # a cache that cannot be written costs only this timing
+        write_text(cache_folder("timings-v1") / key[:16], json.dumps(gains))
+    return gains
+
+
+def _onednn_gain() -> float:
+    x, weight = example(1024, 512), example(512, 512)
+    return _gain(lambda: x @ weight.T, lambda: onednn_mm(x, weight.T))
+
+
+def _attention_gain() -> float:
+    plain, fused = (MultiHeadAttention(ModelConfig(1, 256, 256, 4, 1)) for _ in range(2))
+    fuse_attention(fused)
+    qkv = example(3, 2, 4, 256, 64).bfloat16().requires_grad_()
+    with torch.enable_grad():
+        return _gain(
+            lambda: plain.attend(*qkv).sum().backward(), lambda: fused.attend(*qkv).sum().backward()
+        )
+
+
+def _gain(without: Callable[[], object], with_it: Callable[[], object]) -> float:
+    """The best of several turns each, as noise only ever adds time."""
+    best = [float("inf")] * 2
+    for _ in range(15):
+        for side, work in enumerate((without, with_it)):
+            start = time.perf_counter()
+            work()
+            best[side] = min(best[side], time.perf_counter() - start)
+    return best[0] / best[1]

@@ -1,0 +1,141 @@
+"""LAMBADA and HellaSwag, by the rules of lm-evaluation-harness.
+
+Each asks how likely a model finds some endings of a context. Only the endings go through the
+output layer, and the endings of one context share its keys and values.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ..distributed import World
+from ..model import GPTModel, KVCache
+from ..precision import Precision
+from ..text.task_files import read_questions
+from ..text.tokenizer import Tokenizer
+from .evaluate import evaluating, my_share, score_tokens
+
+BATCH_TOKENS = {"cpu": 1024, "other": 16_384}
+
+
+@dataclass(frozen=True)
+class Example:
+    context: list[int]
+    endings: list[list[int]]
+    characters: list[int]  # of each ending
+    label: int
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    examples: list[Example]
+
+
+def load_task(name: str, file: str | None, tokenizer: Tokenizer, limit: int | None = None) -> Task:
+    examples = []
+    for question in read_questions(name, file)[:limit]:
+        # Spaces at the end of the context go with the ending, as a word's tokens begin with one.
+        context = tokenizer.encode(question.context.rstrip()).tolist()
+        wholes = (tokenizer.encode(f"{question.context} {e}").tolist() for e in question.endings)
+        endings = [whole[len(context) :] for whole in wholes]
+        characters = [max(len(ending), 1) for ending in question.endings]
+        examples.append(
+            Example(context or [tokenizer.end_of_text], endings, characters, question.label)
+        )
+    return Task(name, examples)
+
+
+@torch.no_grad()
+def score_task(
+    model: GPTModel,
+    task: Task,
+    window: int,
+    precision: Precision,
+    world: World,
+    show_bar: bool = False,
+    between_batches: Callable[[], None] = lambda: None,
+) -> dict:
+    """All ranks call this, and share the examples."""
+    budget = BATCH_TOKENS["cpu" if world.device.type == "cpu" else "other"]
+    batches = list(_batches(task.examples, window, budget))
+    counts, loss = torch.zeros(3, dtype=torch.int64), torch.zeros((), dtype=torch.float64)
+    with evaluating(model), precision.autocast():
+        for batch in my_share(batches, world, show_bar, between_batches):
+            losses, greedy = _score_endings(model, batch, window, world.device)
+            for example, each, hits in zip(batch, losses, greedy, strict=True):
+                per_character = each / torch.tensor(example.characters)
+                right = hits[0] if task.name == "lambada" else each.argmin() == example.label
+                counts += torch.tensor([1, int(right), int(per_character.argmin() == example.label)])
+                loss += each[example.label]
+    examples, correct, correct_norm = world.sum(counts).tolist()
+    result = {"examples": examples, "correct": correct, "accuracy": correct / examples}
+    if task.name == "hellaswag":
+        return result | {"correct_norm": correct_norm, "accuracy_norm": correct_norm / examples}
+    per_word = world.sum(loss).item() / examples
+    return result | {"perplexity": math.exp(per_word) if per_word < 700 else math.inf}
+
+
+def describe_task(name: str, result: dict) -> str:
+    text = "accuracy {accuracy:.4f} ({correct:,} of {examples:,}), ".format(**result)
+    if name == "lambada":
+        return f"LAMBADA: {text}perplexity {result['perplexity']:,.2f}"
+    return f"HellaSwag: {text}by length {result['accuracy_norm']:.4f}"
+
+
+def _shared(example: Example, window: int) -> int:
+    """The context's tokens that go through the model once for all endings."""
+    fits = len(example.context) + max(map(len, example.endings)) <= window + 1
+    return len(example.context) - 1 if fits and len(example.endings) > 1 else 0
+
+
+def _batches(examples: list[Example], window: int, budget: int) -> Iterator[list[Example]]:
+    """Those of a batch share equally many tokens, and are about equally long after them."""
+
+    def rest(example: Example) -> int:
+        longest = len(example.context) + max(map(len, example.endings))
+        return min(longest - _shared(example, window), window)
+
+    ordered = sorted(examples, key=lambda e: (_shared(e, window), rest(e)))
+    for _, group in groupby(ordered, key=lambda e: _shared(e, window)):
+        batch: list[Example] = []
+        for example in group:
+            too_full = (len(batch) + 1) * len(example.endings) * rest(example) > budget
+            if batch and (too_full or rest(example) > 1.25 * rest(batch[0])):  # padding is waste
+                yield batch
+                batch = []
+            batch.append(example)
+        yield batch
+
+
+def _score_endings(
+    model: GPTModel, batch: list[Example], window: int, device: torch.device
+) -> tuple[list[Tensor], list[Tensor]]:
+    """For each example: each ending's summed loss, and whether all its tokens were the likeliest."""
+    shared, choices = _shared(batch[0], window), [len(example.endings) for example in batch]
+    # What does not fit the window is cut from the left.
+    rows = [(e.context + ending)[shared:][-window - 1 :] for e in batch for ending in e.endings]
+    # No token looks ahead, so padding on the right changes nothing before it.
+    tokens = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+    ends = torch.tensor([len(row) - 1 for row in rows])[:, None]
+    lengths = torch.tensor([len(ending) for e in batch for ending in e.endings])[:, None]
+    positions = torch.arange(tokens.shape[1] - 1)
+    row, column = ((positions >= ends - lengths) & (positions < ends)).nonzero().T
+
+    caches = None
+    if shared:
+        caches = [KVCache(shared + len(positions)) for _ in model.trf_blocks]
+        model.hidden(torch.tensor([e.context[:shared] for e in batch], device=device), caches)
+        for cache in caches:
+            cache.store = cache.store.repeat_interleave(choices[0], dim=1)
+    hidden = model.hidden(tokens[:, :-1].to(device), caches)
+    targets = tokens[row, column + 1].to(device)
+    losses, hits = score_tokens(model, hidden[row.to(device), column.to(device)], targets)
+    summed = torch.zeros(len(rows), dtype=torch.float64).index_add_(0, row, losses.cpu().double()[:, 0])
+    misses = torch.zeros(len(rows), dtype=torch.int64).index_add_(0, row, (~hits.cpu()[:, 0]).long())
+    return list(summed.split(choices)), list((misses == 0).split(choices))

@@ -1,0 +1,96 @@
+"""Choose the sequences of a forward pass, and the form of the loss, to suit the memory."""
+
+from argparse import Namespace
+from dataclasses import dataclass, replace
+
+from ..config import ModelConfig, Speedups
+from ..measure.memory import estimate_bytes, gigabytes
+from ..support.errors import UserError
+from .machine import Machine
+from .settings import divisors
+
+CPU_MICRO_BATCH_TOKENS = 2048  # a CPU gains nothing from more at once
+PLAIN_LOSS_TOKENS = 4096  # a GPU's passes may shrink to this to make room for the plain loss
+HOPELESS = 1.5  # times the memory: no error of the estimate is this large
+
+
+@dataclass(frozen=True)
+class Fit:
+    micro_batch_size: int
+    speedups: Speedups
+    estimated_bytes: int
+    warning: str
+
+
+@dataclass(frozen=True)
+class MemoryModel:
+    args: Namespace
+    model: ModelConfig
+    machine: Machine
+
+    @property
+    def share(self) -> int:
+        return (self.args.batch_size or self.machine.ranks) // self.machine.ranks
+
+    def needs(self, size: int, speedups: Speedups, shards: int | None = None) -> int:
+        args, precision = self.args, self.machine.precision
+        shards = shards or (self.machine.ranks if args.script == "fsdp" else 0)
+        return estimate_bytes(
+            *(self.model, speedups, args.context_length, size),
+            *(precision.dtype, precision.hardware.device_type),
+            muon=args.optimizer == "muon",
+            accumulating=size < self.share,
+            ddp=args.script == "ddp" and not shards,
+            shards=shards,
+        )
+
+    def largest(self, speedups: Speedups) -> int:
+        """0 if not even one sequence leaves the room that a default should."""
+        room = self.machine.usable_bytes
+        return max((n for n in divisors(self.share) if self.needs(n, speedups) <= room), default=0)
+
+    def fit(self, speedups: Speedups) -> Fit:
+        args, machine = self.args, self.machine
+        size = self.largest(speedups) or 1
+        if args.micro_batch_size:
+            size = min(args.micro_batch_size, self.share)
+        elif machine.is_cpu and args.script != "orig":
+            most = min(size, max(CPU_MICRO_BATCH_TOKENS // args.context_length, 1))
+            size = max(n for n in divisors(self.share) if n <= most)
+        if speedups.compile and machine.precision.hardware.is_gpu and args.chunked_loss is None:
+            # The compiler fuses the plain loss, but would unroll the chunks.
+            plain = replace(speedups, chunked_loss=False)
+            fits = min(self.largest(plain), size)
+            busy = fits * args.context_length >= PLAIN_LOSS_TOKENS and not args.micro_batch_size
+            if fits == size or busy:
+                size, speedups = fits, plain
+        needs, warning = self.needs(size, speedups), ""
+        if needs > machine.memory_bytes:
+            warning = (
+                f"This run needs about {gigabytes(needs)} of memory at {size} sequence(s) a pass, "
+                f"and {machine.precision.hardware.name} has {gigabytes(machine.memory_bytes)} "
+                f"for it. {self.remedy(speedups)}"
+            )
+            # Weights and optimizer state are no estimate.
+            if needs > HOPELESS * machine.memory_bytes or self.needs(0, speedups) > machine.memory_bytes:
+                raise UserError(warning)
+        return Fit(size, speedups, needs, warning and f"{warning} Trying it all the same.")
+
+    def remedy(self, speedups: Speedups) -> str:
+        memory = self.machine.memory_bytes
+        if self.needs(1, speedups) <= memory:
+            return smaller_batch_advice(self.largest(speedups) or 1)
+        if self.needs(1, replace(speedups, activation_checkpointing=True)) <= memory:
+            ways = ["--activation-checkpointing" + " with 01" * (self.args.script == "orig")]
+        else:
+            ways = []
+        # On a CPU, more ranks would only share the same memory.
+        counts = () if self.machine.is_cpu else (2**power for power in range(1, 11))
+        fitting = (n for n in counts if self.needs(1, speedups, n) <= self.machine.usable_bytes)
+        if ranks := next(fitting, None):
+            ways.append(f"03_opt_multi_gpu_fsdp.py on {ranks} ranks or more")
+        return f"Use {', or '.join([*ways, 'a smaller --preset or --context-length'])}."
+
+
+def smaller_batch_advice(size: int) -> str:
+    return f"Use --micro-batch-size {size}, which trains on the same batches in less memory."

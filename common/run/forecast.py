@@ -1,0 +1,131 @@
+"""What a run would do, and whether it would fit, without training. plan.py prints it."""
+
+from argparse import Namespace
+from dataclasses import replace
+
+import torch
+
+from ..distributed import World, one_process
+from ..kernels.allocator import reuse_freed_memory
+from ..measure.cards import card_bytes, find_card
+from ..measure.flops import block_matrix_weights, count_parameters, flops_per_token, known_peak
+from ..measure.memory import gigabytes, total_bytes
+from ..precision import choose_precision, detect_hardware
+from ..support.errors import UserError, is_out_of_memory, printable
+from .design import Design, design_run
+from .machine import ASSUMED_MFU, Machine
+from .report import problem_rows, row, speedup_names, timing_line
+from .speedups import reuses_memory
+from .trial import seconds_per_step
+
+TRIAL_SECONDS = 3
+
+
+def forecast(args: Namespace) -> tuple[dict, str]:
+    """The figures, and the same as text."""
+    script = "fsdp" if args.fsdp else "ddp" if args.ranks > 1 else "train"
+    args = Namespace(**vars(args) | {"script": script})
+    if args.simulate:
+        hardware = find_card(args.simulate)
+        memory = int(args.memory_gb * 1e9) if args.memory_gb else card_bytes(hardware)
+        memory //= args.ranks if hardware.backend == "cpu" else 1
+        machine = Machine(choose_precision(hardware, args.precision), memory, args.ranks)
+        return _forecast(args, machine, World(torch.device("cpu")))
+    with one_process(args.device) as world:
+        precision = choose_precision(detect_hardware(world.device), args.precision)
+        precision.apply()
+        if reuses_memory(args, precision):
+            reuse_freed_memory()
+        memory = int(args.memory_gb * 1e9) if args.memory_gb else total_bytes(world.device)
+        memory //= args.ranks if world.device.type == "cpu" else 1
+        return _forecast(args, Machine(precision, memory, args.ranks, world.device), world)
+
+
+def _forecast(args: Namespace, machine: Machine, world: World) -> tuple[dict, str]:
+    design = design_run(args, machine, world)
+    cfg, parameters = design.cfg, count_parameters(design.cfg.model)
+    hours, basis = _hours(args, design, machine, world)
+    disk = 0 if args.no_save else _disk_bytes(design)
+    acting = {name for name, on in vars(cfg.speedups).items() if on}
+    result = {
+        "preset": cfg.preset,
+        "parameters": parameters,
+        "steps": cfg.steps,
+        "tokens": cfg.steps * cfg.tokens_per_step,
+        "context_length": cfg.context_length,
+        "batch_size": cfg.batch_size,
+        "micro_batch_size": cfg.micro_batch_size,
+        "ranks": machine.ranks,
+        "precision": machine.precision.name,
+        **vars(cfg.speedups),
+        "estimated_bytes": design.estimated_bytes,
+        "available_bytes": machine.memory_bytes,
+        "fits": design.estimated_bytes <= machine.memory_bytes,
+        "disk_bytes": disk,
+        "hours": hours,
+        "hours_basis": basis,
+        "simulated": machine.device is None,
+        "notes": [text for _, text in design.notes if text],
+    }
+    described = ": described, not measured" if machine.device is None else ""
+    rows = [
+        ("Device", f"{machine.ranks} x {machine.precision.hardware.name}{described}"),
+        ("Compute dtype", f"{machine.precision.name}: {machine.precision.reason}"),
+        *problem_rows(cfg, design.dataset, parameters, machine.ranks),
+        ("Tokens", f"{result['tokens']:,} in all"),
+        ("Speed-ups", speedup_names(acting) or "none"),
+        ("Kernels", timing_line(design.timed)),
+        ("Compile", design.compile_reason),
+        (
+            "Memory",
+            f"about {gigabytes(design.estimated_bytes)} of {gigabytes(machine.memory_bytes)} "
+            f"for each rank{', sharded' if args.fsdp else ''} (estimated)",
+        ),
+        ("Disk", f"up to {gigabytes(disk)} in the run folder"),
+        ("Time", " to ".join(dict.fromkeys(map(_duration, hours))) + f" of training: {basis}" if hours else basis),
+        *design.notes,
+    ]
+    return result, printable("\n".join(row(label, text) for label, text in rows if text))
+
+
+def _hours(
+    args: Namespace, design: Design, machine: Machine, world: World
+) -> tuple[list[float], str]:
+    """The shortest and the longest that is expected, and what that rests on."""
+    cfg = design.cfg
+    if cfg.minutes and "stops at" not in str(design.notes):
+        return [cfg.minutes / 60] * 2, "as --minutes asks"
+    if machine.device is not None and not args.fsdp and design.estimated_bytes <= total_bytes(world.device):
+        mine = replace(cfg, batch_size=cfg.batch_size // machine.ranks)
+        try:
+            seconds = seconds_per_step(mine, design.dataset, machine.precision, world, TRIAL_SECONDS)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise UserError("A trial step ran out of memory. Lower --micro-batch-size.") from None
+        seconds *= machine.ranks if machine.is_cpu else 1  # they would share these cores
+        alone = ", from one rank's share and without communication" * (machine.ranks > 1)
+        return [seconds * cfg.steps / 3600] * 2, f"timed here at {seconds:.3g} s a step{alone}"
+    if not (peak := known_peak(machine.precision)):
+        return [], "unknown: no step was timed, and this device's peak in this precision is not known"
+    flops = cfg.steps * cfg.tokens_per_step * flops_per_token(cfg.model, cfg.context_length)
+    low, high = ASSUMED_MFU
+    return (
+        [flops / (mfu * peak * machine.ranks) / 3600 for mfu in (high, low)],
+        f"assuming an MFU of {low:.0%} to {high:.0%} of {peak / 1e12:g} TFLOP/s, "
+        "which a model below 124m will not reach",
+    )
+
+
+def _disk_bytes(design: Design) -> int:
+    """Two checkpoints and best.pt, and a third checkpoint while it is being written."""
+    cfg = design.cfg
+    weights = 4 * count_parameters(cfg.model)
+    checkpoint = 3 * weights - (4 * block_matrix_weights(cfg.model) if cfg.optimizer == "muon" else 0)
+    return 3 * checkpoint + weights * (1 + (cfg.keep_every and cfg.steps // cfg.keep_every))
+
+
+def _duration(hours: float) -> str:
+    if hours >= 1.5:
+        return f"{hours:,.1f} hours"
+    return f"{hours * 60:.0f} minutes" if hours * 60 >= 1.5 else f"{hours * 3600:.2g} seconds"

@@ -1,0 +1,96 @@
+"""--recipe modern: the tokenizer, shape and regularisation that suit a text and a budget.
+
+docs/recipes.md states these rules in words. A flag always overrules them.
+"""
+
+import math
+from argparse import Namespace
+from typing import NamedTuple
+
+from ..config import ModelConfig
+from ..measure.flops import count_parameters, flops_per_token
+from .machine import Machine
+from .options import fill
+from .settings import default_batch, default_lr
+
+
+class Size(NamedTuple):
+    vocab_size: int
+    context_length: int
+    emb_dim: int
+    n_heads: int
+    n_layers: int
+    batch_size: int
+
+
+SIZES = (
+    Size(512, 64, 64, 2, 2, batch_size=8),
+    Size(1024, 128, 64, 2, 2, batch_size=8),
+    Size(2048, 128, 96, 3, 2, batch_size=16),
+    Size(2048, 128, 128, 4, 2, batch_size=16),
+    Size(2048, 128, 128, 4, 4, batch_size=16),
+    Size(4096, 128, 192, 3, 4, batch_size=32),
+    Size(4096, 256, 256, 4, 6, batch_size=32),
+    Size(8192, 512, 384, 6, 6, batch_size=32),
+    Size(16384, 512, 512, 8, 8, batch_size=64),
+    Size(32768, 1024, 768, 12, 12, batch_size=64),
+)
+DEFAULT_FLOPS = {"cpu": 1e13, "other": 5e15}  # without --minutes: a few minutes of either
+WEIGHTS_PER_BYTE = 1.5  # a larger model would mostly learn the text by heart
+MOST_EPOCHS = 20
+DECAY_EPOCHS = 1.0  # weight decay makes a weight forget its past over this many epochs
+
+
+def default_flops(machine: Machine) -> float:
+    return DEFAULT_FLOPS["cpu" if machine.is_cpu else "other"]
+
+
+def choose_size(text_bytes: int, flops: float) -> Size:
+    """The largest that the text can fill, and that the budget can train."""
+    for size in reversed(SIZES):
+        model = ModelConfig(*size[:5], tie_head=True, arch="qwen3")
+        weights = count_parameters(model)
+        tokens = flops / flops_per_token(model, size.context_length)
+        # Small models pay best on about 2 tokens a weight. This gives one of 124M about 10.
+        if weights <= WEIGHTS_PER_BYTE * text_bytes and tokens >= 2 * weights * (weights / 7e5) ** 0.3:
+            return size
+    return SIZES[0]
+
+
+def with_size(args: Namespace, size: Size) -> Namespace:
+    """What can be settled before the text is tokenised."""
+    values: dict = {"optimizer": "muon", "schedule": "linear", "final_lr_share": 0.0}
+    values["shift_windows"] = True
+    if not args.init_from:
+        values |= {"arch": "qwen3", "tie_head": True}
+        values["vocab_size"] = None if args.tokenizer else size.vocab_size
+    if not args.init_from and not args.preset:
+        values |= {name: getattr(size, name) for name in Size._fields[1:5]}
+        if args.emb_dim:
+            counts = range(1, max(args.emb_dim // 32, 1) + 1)
+            values["n_heads"] = max(n for n in counts if n == 1 or args.emb_dim % (2 * n) == 0)
+    return fill(args, values)
+
+
+def with_length(
+    args: Namespace, model: ModelConfig, base_batch: int, train_tokens: int, flops: float, machine: Machine
+) -> Namespace:
+    """The batch, the dropout and the decay; and the steps, unless --minutes is to set them."""
+    windows = (train_tokens - 1) // args.context_length
+    args = fill(args, {"batch_size": default_batch(args, base_batch, windows, machine)})
+    affordable = flops / flops_per_token(model, args.context_length) / train_tokens
+    epochs = args.epochs or min(affordable, MOST_EPOCHS)
+    if args.steps:
+        epochs = args.steps * args.batch_size / windows
+    elif not args.minutes and not args.epochs:
+        args = fill(args, {"steps": math.ceil(epochs * windows / args.batch_size)})
+    dropout = round(min(max(0.05 * math.log2(epochs / 4), 0), 0.2) * 20) / 20
+    if args.init_from:  # fine-tuning keeps its gentler defaults
+        return args
+    lr = args.lr or default_lr("modern", None, None, model.emb_dim)
+    decay = min(max(args.batch_size / (lr * DECAY_EPOCHS * windows), 0.1), 4.0)
+    return fill(args, {"dropout": dropout, "weight_decay": float(f"{decay:.2g}")})
+
+
+def most_steps(args: Namespace, windows: int) -> int:
+    return math.ceil(MOST_EPOCHS * windows / args.batch_size)

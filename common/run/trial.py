@@ -1,0 +1,76 @@
+"""Time a few real steps on a model that is then thrown away, for --minutes and for plan.py."""
+
+import gc
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ..config import RunConfig
+from ..data import TrainingData
+from ..distributed import World
+from ..formats.architectures import initial_model
+from ..kernels.apply import apply_speedups
+from ..measure.timing import now
+from ..optim import build_optimizer, clip_gradients
+from ..precision import Precision
+from ..text.dataset import Dataset
+
+MOST_PASSES = 2  # of a step that accumulates: the others take as long as the second
+
+
+def seconds_per_step(
+    cfg: RunConfig, dataset: Dataset, precision: Precision, world: World, seconds: float
+) -> float:
+    """All ranks call this, and get the same answer after about `seconds`."""
+    rate = _time_steps(cfg, dataset, precision, world, seconds)
+    gc.collect()  # the model must be gone before the real one is built
+    return max(world.gather(rate))
+
+
+def _time_steps(
+    cfg: RunConfig, dataset: Dataset, precision: Precision, world: World, seconds: float
+) -> float:
+    passes = cfg.batch_size // world.size // cfg.micro_batch_size
+    timed = min(passes, MOST_PASSES)
+    data = TrainingData(dataset, replace(cfg, batch_size=timed * cfg.micro_batch_size * world.size), world)
+    model = initial_model(cfg)
+    apply_speedups(model, cfg.speedups, precision)
+    model.to(world.device)
+    optimizer = build_optimizer(model, cfg, precision)
+    scaler = torch.amp.GradScaler(world.device.type, enabled=precision.loss_scaling)
+    ddp = DistributedDataParallel(model, gradient_as_bucket_view=True) if world.size > 1 else None
+    wrapped = model if ddp is None else ddp
+    forward: Callable = torch.compile(wrapped, dynamic=False) if cfg.speedups.compile else wrapped
+
+    def step(number: int) -> float:
+        """Returns the time of the first pass, if the others are to be reckoned from it."""
+        first_pass = 0.0
+        for index, (inputs, targets) in enumerate(data.micro_batches(number)):
+            start = now(world.device) if passes > timed else 0
+            with ddp.no_sync() if ddp is not None and index < timed - 1 else nullcontext():
+                with precision.autocast():
+                    loss = forward(inputs, targets) / timed
+                scaler.scale(loss).backward()
+            if passes > timed and index == 0:
+                first_pass = now(world.device) - start
+        scaler.unscale_(optimizer)
+        clip_gradients(model, cfg.clip)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad(set_to_none=ddp is None)
+        return first_pass
+
+    # The first step compiles and allocates. Short steps need a few more to settle.
+    done, start = 1, now(world.device)
+    step(done)
+    while done < 5 and world.gather(now(world.device) - start < seconds / 4)[0]:
+        step(done := done + 1)
+    count, untimed, start = 0, 0.0, now(world.device)
+    while count == 0 or world.gather(now(world.device) - start < seconds)[0]:
+        for _ in range(1 if world.device.type == "cpu" else 4):  # a GPU's queue must not run dry
+            count += 1
+            untimed += (passes - timed) * step(done + count)
+    return (now(world.device) - start + untimed) / count
