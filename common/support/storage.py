@@ -11,28 +11,55 @@ from typing import BinaryIO
 from .errors import UserError
 
 
+def cache_root() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME")
+    return Path(
+        os.environ.get("GPTSPEED_CACHE") or Path(home or Path.home() / ".cache", "gptspeed")
+    )
+
+
 def cache_folder(name: str) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = Path(os.environ.get("GPTSPEED_CACHE") or home / "gptspeed") / name
+    folder = cache_root() / name
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise UserError(
-            f"Cannot make the cache folder {folder}: {error.strerror}. "
-            "Set GPTSPEED_CACHE to a folder that you can write to."
-        ) from None
+        raise _cache_not_writable(folder, error) from None
     return folder
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
+def cache_lock(path: Path) -> Iterator[None]:
+    """One process builds `path`, and the others wait. Reading what is there needs no lock."""
+    from filelock import FileLock
+
+    lock = FileLock(path.with_name(f"{path.name[:2]}.lock"))  # shared, so that they stay few
+    try:
+        lock.acquire()
+    except OSError as error:
+        raise _cache_not_writable(path.parent, error) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _cache_not_writable(folder: Path, error: OSError) -> UserError:
+    return UserError(
+        f"Cannot write to the cache folder {folder}: {error.strerror}. "
+        "Set GPTSPEED_CACHE to a folder that you can write to."
+    )
+
+
+@contextmanager
+def atomic_write(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
     """Readers see the old file or the whole new one. Only one writer may be at work."""
     partial = path.with_name(path.name + ".partial")  # a fixed name: retries reuse the leftover
     try:
         with partial.open("wb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())  # or a power cut could keep the new name and lose the bytes
+            if sync:  # or a power cut could keep the new name and lose the bytes
+                os.fsync(file.fileno())
         _replace(partial, path)
     except (OSError, RuntimeError) as error:
         cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps it
@@ -43,7 +70,8 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         remedy = "Free some space" if full else "Check that its folder exists and is writable"
         raise UserError(f"Could not write {path}: {cause.strerror}.{kept} {remedy}.") from None
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):  # a read-only disk refuses even when there is nothing to remove
+            partial.unlink()
 
 
 def _replace(partial: Path, path: Path) -> None:

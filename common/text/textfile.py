@@ -1,19 +1,20 @@
 """Read one file as a stream of text, however it was saved."""
 
 import codecs
-import gzip
 import io
-import json
 import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
 from ..support.errors import UserError
+from .charsets import advice
+from .compression import unpacked
 
 BLOCK_BYTES = 2**20
-MAX_JSON_LINE = 2**26
+COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|xz|bz2)$")
+CONTROL_CODE = rb"[\x01-\x07\x0e-\x1a]"
+LFS_POINTER = b"version https://git-lfs"
 BOMS = {  # UTF-32's little-endian mark begins with UTF-16's, so it goes first
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
@@ -23,18 +24,21 @@ BOMS = {  # UTF-32's little-endian mark begins with UTF-16's, so it goes first
 }
 BINARY_FORMATS = {
     b"%PDF-": "a PDF",
-    b"PK\x03\x04": "a zip archive, such as .docx or .epub",
+    b"PK\x03\x04": "a zip archive, such as .xlsx, .docx or .epub",
     b"\x89PNG": "an image",
     b"\xff\xd8\xff": "an image",
-    b"PAR1\x15": "a Parquet table",
-    b"\xfd7zXZ": "an xz archive",
-    b"\x28\xb5\x2f\xfd": "a zstd archive",
-    b"BZh91AY": "a bzip2 archive",
+    b"\xd0\xcf\x11\xe0": "an old Office file, such as .xls or .doc",
+    b"SQLite format 3": "a database",
 }
 GUTENBERG_MARKER = re.compile(
     r"^\ufeff?\*\*\* ?(START|END) OF (?:THE|THIS) PROJECT GUTENBERG[^*]{0,300}\*\*\* *\n?",
     re.MULTILINE | re.IGNORECASE,
 )
+
+
+def format_suffix(name: str) -> str:
+    """.jsonl for a.JSONL.gz."""
+    return Path(COMPRESSED_SUFFIX.sub("", name.lower())).suffix
 
 
 def read_blocks(
@@ -51,7 +55,7 @@ def read_blocks(
         raise UserError(f"{label} has no byte-order mark. Use --encoding {codec}-le or {codec}-be.")
     decoder = codecs.getincrementaldecoder(codec)()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    offset, line = len(bom), 1
+    offset, line, only_ascii = len(bom), 1, True
     for raw in chain([head[len(bom) :]], raw_blocks, [None]):
         offset += len(raw or b"")
         try:
@@ -59,94 +63,52 @@ def read_blocks(
         except UnicodeDecodeError as error:
             before = error.object[: error.start].decode(codec, "replace")
             line += newlines.decode(before, True).count("\n")
+            if raw is None and not (only_ascii and len(error.object) == 1):
+                raise UserError(
+                    f"{label} ends inside a character: it is cut short. Fetch or save it again."
+                ) from None
             raise UserError(
                 f"{label} is not valid {codec.upper()}: byte 0x{error.object[error.start]:02x} at "
-                f"position {offset - len(error.object) + error.start} (line {line}). Name its "
-                "encoding with --encoding, such as --encoding cp1252 or --encoding latin-1."
+                f"position {offset - len(error.object) + error.start} (line {line}). "
+                + ("It is cut short, or in another encoding. " if raw is None else "")
+                + advice(error, codec)
             ) from None
+        only_ascii = only_ascii and text.isascii()
         line += text.count("\n")
         if text:
             yield text
 
 
 def _raw_blocks(path: Path, label: str, progress: Callable[[int], object]) -> Iterator[bytes]:
-    try:
-        with path.open("rb") as file:
-            stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            done = 0
-            while block := stream.read(BLOCK_BYTES):
-                progress(file.tell() - done)
-                done = file.tell()
-                yield block
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UserError(f"{label} is a damaged gzip file ({error}). Fetch it again.") from None
-    except OSError as error:
-        raise UserError(f"Cannot read {label}: {error.strerror}. Check its permissions.") from None
+    with unpacked(path, label) as (file, stream):
+        done = 0
+        while block := stream.read(BLOCK_BYTES):
+            progress(file.tell() - done)
+            done = file.tell()
+            yield block
 
 
 def _refuse_binary(head: bytes, label: str) -> None:
     sample = head[:8192]
+    if sample.startswith(LFS_POINTER):
+        raise UserError(f"{label} is a Git LFS pointer, not the data. Run `git lfs pull`.")
     kind = next((kind for magic, kind in BINARY_FORMATS.items() if sample.startswith(magic)), None)
     if sample[257:262] == b"ustar" and 0 in sample:
         kind = "a tar archive"
     even, odd = sample[::2].count(0), sample[1::2].count(0)
-    if kind is None and max(even, odd) > len(sample) / 4 and min(even, odd) < len(sample) / 50:
+    half_zero = max(even, odd) > len(sample) / 4 and min(even, odd) < len(sample) / 50
+    # Small 16-bit ids have the same zeros, but read as control codes.
+    if kind is None and half_zero and len(re.findall(CONTROL_CODE, sample)) <= len(sample) / 100:
         raise UserError(
             f"{label} looks like UTF-16 without a byte-order mark. "
             f"Use --encoding utf-16-{'le' if odd > even else 'be'}."
         )
-    controls = len(re.findall(rb"[\x00-\x07\x0e-\x1a]", sample))  # a stray one is still text
+    controls = len(re.findall(CONTROL_CODE, sample)) + even + odd  # a stray one is still text
     if kind or controls > max(len(sample) / 20, 8):
         raise UserError(
             f"{label} is a binary file{f' ({kind})' if kind else ''}, not text. "
-            "Unpack it or export it as plain text first."
+            "Unpack it, or export it as plain text or CSV. Name a file of tokens .bin."
         )
-
-
-def looks_like_json_lines(name: str, head: str) -> bool:
-    suffix = Path(name.lower().removesuffix(".gz")).suffix
-    if suffix in (".jsonl", ".ndjson", ".json"):
-        return True
-    try:
-        first = json.loads(head.lstrip().partition("\n")[0])
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(first, dict) and isinstance(first.get("text"), str)
-
-
-def json_texts(blocks: Iterable[str], label: str) -> Iterator[str]:
-    """The "text" field of each line."""
-    for number, line in enumerate(_lines(blocks, label), start=1):
-        line = line.lstrip("\ufeff")  # files joined with cat keep their byte-order marks
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line, strict=False)
-        except (ValueError, RecursionError) as error:
-            cause = f"is not valid JSON ({getattr(error, 'msg', 'nested too deeply')})"
-        else:
-            if isinstance(record, dict) and isinstance(record.get("text"), str):
-                yield record["text"].replace("\r\n", "\n").replace("\r", "\n")
-                continue
-            keys = f" (it has {list(record)[:8]})" if isinstance(record, dict) else ""
-            cause = f'has no "text" field that holds a string{keys}'
-        raise UserError(
-            f"{label}, line {number}, {cause}. "
-            'JSON Lines needs one object on each line, like {"text": "..."}.'
-        )
-
-
-def _lines(blocks: Iterable[str], label: str) -> Iterator[str]:
-    rest = ""
-    for block in blocks:
-        *lines, rest = (rest + block).split("\n")  # splitlines would also cut at U+2028
-        yield from lines
-        if len(rest) > MAX_JSON_LINE:
-            raise UserError(
-                f"{label} has a line of over {MAX_JSON_LINE:,} characters. "
-                "Put one JSON object on each line, or save that text as a .txt file."
-            )
-    yield rest
 
 
 def without_gutenberg(blocks: Iterable[str], dropped: Callable[[int], object]) -> Iterator[str]:

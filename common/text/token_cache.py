@@ -1,4 +1,4 @@
-"""Tokenise a corpus of any size once, on all cores, into a file that later runs map into memory."""
+"""Tokenise each file once, on all cores, into a file that later runs map into memory."""
 
 import hashlib
 import json
@@ -6,22 +6,25 @@ import os
 import re
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 from tqdm import tqdm
 
 from ..support.errors import UserError
-from ..support.storage import atomic_write, cache_folder, write_text
-from .corpus import Source, builtin_text, find_sources, read_corpus
+from ..support.storage import atomic_write, cache_folder, cache_lock, cache_root, write_text
+from .corpus import Source
+from .documents import Tally, read_text
+from .request import DataRequest
+from .textfile import format_suffix
 from .tokenizer import Tokenizer
+from .tokens import Shard, Tokens
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PIECE_CHARS = 200_000  # twice this stays below the run of spaces at which tiktoken panics
 LARGE_FILE_BYTES = 2**25
 # GPT-2's tokenizer never merges across these places: after a word, and before <|endoftext|>.
@@ -30,35 +33,99 @@ SAFE_CUT = re.compile(r"(?<=\S)[ \t\n]|(?<=[^\W_])[,.。，]|<\|endoftext\|>")
 
 @dataclass(frozen=True)
 class Corpus:
-    tokens: np.ndarray  # uint16
+    tokens: Tokens  # uint16
     fingerprint: str  # of the tokens, so a file saved another way is still the same data
     label: str
     notes: list[str]
+    files: dict[str, str] = field(default_factory=dict)  # each file's label, by its checksums
 
 
-def load_corpus(names: Sequence[str], encoding: str | None, tokenizer: Tokenizer) -> Corpus:
-    if not names:
-        tokens = tokenizer.encode(builtin_text())
-        fingerprint = hashlib.sha256(tokens.tobytes()).hexdigest()
-        return Corpus(tokens, fingerprint, "Python's language reference (built in)", [])
-    sources, notes = find_sources(names)
-    label = ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more"
-    contents = [(_content_hash(source), source.path.suffixes[-2:]) for source in sources]
-    key = hashlib.sha256(repr((tokenizer.fingerprint, encoding, contents)).encode()).hexdigest()
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    shard: Shard
+    sha256: str
+    tally: Tally
+    reused: bool
+
+
+def cached_tokens(
+    source: Source,
+    request: DataRequest,
+    tokenizer: Tokenizer,
+    enough: int,
+    progress: Callable[[int], object],
+) -> Entry:
+    """The file's tokens: all of them, or at least `enough`."""
+    content = content_hash(source.path, source.label)
+    reading = (format_suffix(source.path.name), request.encoding, list(request.text_field))
+    key = hashlib.sha256(ascii((tokenizer.fingerprint, reading, content)).encode()).hexdigest()
     path = cache_folder(f"tokens-v{FORMAT_VERSION}") / f"{key[:32]}.bin"
-    with FileLock(path.with_suffix(".lock")):  # one process builds, and the others wait for it
-        record = _read_record(path)
-        if record:
-            notes.append("tokens reused from the cache")
-        else:
-            record = _build(path, sources, encoding, tokenizer)
-    if not record["tokens"]:
-        raise UserError(f"{label} is empty: it holds no text. Give --data something else.")
-    if record["dropped"]:
-        notes.append(
-            f"dropped Project Gutenberg's header and licence ({record['dropped']:,} characters)"
-        )
-    return Corpus(np.memmap(path, "<u2", mode="r"), record["sha256"], label, notes)
+    entry = _read_entry(path, source, enough)
+    if not entry:
+        with cache_lock(path):
+            entry = _read_entry(path, source, enough)  # another process may have built it
+            if not entry:
+                tally = Tally()
+                text = read_text(source, request, tally, progress)
+                record = write_tokens(path, text, tokenizer, {source: content}, enough)
+                record |= {"format_version": FORMAT_VERSION, "tally": asdict(tally)}
+                with atomic_write(path.with_suffix(".json"), sync=False) as file:
+                    file.write(json.dumps(record).encode())
+                return _entry(path, source, record, reused=False)
+    progress(source.path.stat().st_size)
+    return entry
+
+
+def tokenising_bar(size: int) -> tqdm:
+    return tqdm(desc="Tokenising", total=size, unit="B", unit_scale=True, delay=1, disable=None)
+
+
+def write_tokens(
+    path: Path, text: Iterable[str], tokenizer: Tokenizer, contents: dict[Source, str], enough: int
+) -> dict:
+    """`contents` has the hash that each source had before it was read."""
+    digest, count = hashlib.sha256(), 0
+    # Syncing each of many small files is slow, and the checksum shows what a power cut has lost.
+    with atomic_write(path, sync=False) as file:
+        for tokens in encode_stream(text, tokenizer):
+            file.write(tokens.data)
+            digest.update(tokens.data)
+            if (count := count + len(tokens)) > enough:
+                break
+        for source, content in contents.items():
+            if content_hash(source.path, source.label) != content:
+                raise UserError(
+                    f"{source.label} changed while it was read. Start again once it is written."
+                )
+    return {"tokens": count, "sha256": digest.hexdigest(), "whole": count <= enough}
+
+
+def sound_record(path: Path) -> dict | None:
+    """What the cache says about a file of tokens, if the file still fits it."""
+    with suppress(OSError, ValueError, KeyError, TypeError):  # missing or damaged: build it again
+        record = json.loads(path.with_suffix(".json").read_bytes())
+        has_size = path.stat().st_size == 2 * record["tokens"]
+        if has_size and content_hash(path, str(path)) == record["sha256"]:
+            return record
+    return None
+
+
+def _read_entry(path: Path, source: Source, enough: int) -> Entry | None:
+    record = sound_record(path)
+    with suppress(KeyError, TypeError):
+        if record and (record["whole"] or record["tokens"] > enough):
+            entry = _entry(path, source, record, reused=True)
+            # What a folder may skip is refused when it is named, and reading it says why.
+            is_skipped = entry.tally.not_data and not source.may_lack_text
+            is_empty = not entry.tally.has_text and not source.may_be_empty
+            return None if is_skipped or is_empty else entry
+    return None
+
+
+def _entry(path: Path, source: Source, record: dict, reused: bool) -> Entry:
+    shard = Shard(path, source.label, record["tokens"])
+    return Entry(path.stem, shard, record["sha256"], Tally(**record["tally"]), reused)
 
 
 def encode_stream(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
@@ -66,14 +133,14 @@ def encode_stream(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.nd
     workers = min(os.cpu_count() or 1, 64)
     with ThreadPoolExecutor(workers) as pool:
         pending: deque[Future[np.ndarray]] = deque()
-        for piece in _pieces(blocks):
+        for piece in _pieces(blocks, tokenizer.special):
             pending.append(pool.submit(tokenizer.encode, piece))
             if len(pending) > 2 * workers:  # reading must not run ahead and fill the memory
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
 
 
-def _pieces(blocks: Iterable[str]) -> Iterator[str]:
+def _pieces(blocks: Iterable[str], special: Iterable[str]) -> Iterator[str]:
     """Cuts that change no token, wherever PIECE_CHARS characters in a row offer one."""
     waiting: list[str] = []
     size = 0
@@ -85,57 +152,34 @@ def _pieces(blocks: Iterable[str]) -> Iterator[str]:
             while len(text) - start > 2 * PIECE_CHARS:
                 safe = SAFE_CUT.search(text, start + PIECE_CHARS, start + 2 * PIECE_CHARS)
                 end = safe.start() if safe else start + 2 * PIECE_CHARS
+                for name in special:  # an added token may hold a space or a full stop
+                    found = text.find(name, max(end - len(name), start) + 1, end + len(name) - 1)
+                    end = end if found < 0 else found
                 yield text[start:end]
                 start = end
             waiting, size = [text[start:]], len(text) - start
     yield "".join(waiting)
 
 
-def _build(path: Path, sources: list[Source], encoding: str | None, tokenizer: Tokenizer) -> dict:
-    size = sum(source.path.stat().st_size for source in sources)
-    digest, count = hashlib.sha256(), 0
-    dropped: list[int] = []
-    bar = tqdm(desc="Tokenising", total=size, unit="B", unit_scale=True, delay=1, disable=None)
-    with bar, atomic_write(path) as file:
-        text = read_corpus(sources, encoding, bar.update, dropped.append)
-        for tokens in encode_stream(text, tokenizer):
-            file.write(tokens.data)
-            digest.update(tokens.data)
-            count += len(tokens)
-    record = {
-        "format_version": FORMAT_VERSION,
-        "tokens": count,
-        "sha256": digest.hexdigest(),
-        "dropped": sum(dropped),
-    }
-    write_text(path.with_suffix(".json"), json.dumps(record))
-    return record
-
-
-def _read_record(path: Path) -> dict | None:
-    with suppress(OSError, ValueError, KeyError, TypeError):  # missing or damaged: build it again
-        record = json.loads(path.with_suffix(".json").read_bytes())
-        if path.stat().st_size == 2 * record["tokens"]:
-            return record
-    return None
-
-
-def _content_hash(source: Source) -> str:
+def content_hash(path: Path, label: str) -> str:
     """A large file's hash is remembered for as long as the file system shows it untouched."""
     try:
-        stat = source.path.stat()
+        stat = path.stat()
         # A file changed just now could change again within one tick of its timestamp.
         if stat.st_size < LARGE_FILE_BYTES or time.time() - stat.st_ctime < 3:
-            return _hash_file(source.path)
-        stamp = (source.path.resolve(), stat.st_ino, stat.st_size, stat.st_mtime, stat.st_ctime)
-        memo = cache_folder("hashes") / hashlib.sha256(repr(stamp).encode()).hexdigest()
-        with FileLock(memo.with_suffix(".lock")):
+            return _hash_file(path)
+        stamp = (path.resolve(), stat.st_ino, stat.st_size, stat.st_mtime, stat.st_ctime)
+        memo = cache_root() / "hashes" / hashlib.sha256(repr(stamp).encode()).hexdigest()
+        with suppress(UserError):  # a read-only cache cannot remember
             if not memo.exists():
-                write_text(memo, _hash_file(source.path))
-            return memo.read_text(encoding="ascii")
+                with cache_lock(cache_folder("hashes") / memo.name):
+                    if not memo.exists():
+                        write_text(memo, _hash_file(path))
+            return memo.read_text(encoding="ascii", errors="replace")
+        return _hash_file(path)
     except OSError as error:
         raise UserError(
-            f"Cannot read {source.label}: {error.strerror}. Check the file and its permissions."
+            f"Cannot read {label}: {error.strerror}. Check the file and its permissions."
         ) from None
 
 

@@ -1,0 +1,108 @@
+"""One file of any format as a stream of text, with <|endoftext|> before each document."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice
+
+from ..support.errors import UserError
+from . import fields
+from .arrow_records import arrow_records, is_table
+from .compression import unpacked
+from .corpus import Source
+from .csv_records import csv_records
+from .json_records import json_records, starts_with_record
+from .request import DataRequest
+from .textfile import format_suffix, read_blocks, without_gutenberg
+from .tokenizer import END_OF_TEXT
+
+HEAD_CHARS = 2**22  # long records must not pile up while the field is chosen
+
+
+@dataclass
+class Tally:
+    """What reading took and left, for the report."""
+
+    fields: list[str] = field(default_factory=list)
+    passed_over: int = 0  # records with no text
+    dropped: int = 0  # characters of Project Gutenberg's licence
+    has_text: bool = False
+    not_data: bool = False
+
+    def drop(self, characters: int) -> None:
+        self.dropped += characters
+
+
+def read_text(
+    source: Source, request: DataRequest, tally: Tally, progress: Callable[[int], object] = int
+) -> Iterator[str]:
+    """`progress` is told the bytes read."""
+    try:
+        for document in _documents(source, request, tally, progress):
+            for index, block in enumerate(filter(None, document)):
+                yield END_OF_TEXT + block if index == 0 else block
+                tally.has_text = tally.has_text or not block.isspace()
+    except fields.NoTextField:
+        if not source.may_lack_text:
+            raise
+        tally.not_data = True
+    if not tally.has_text and not source.may_be_empty:
+        if tally.fields:
+            raise UserError(
+                f"{source.label} has no text in the field {', '.join(map(repr, tally.fields))}. "
+                "Name another in --text-field."
+            )
+        raise UserError(f"{source.label} is empty: it holds no text. Give another file.")
+
+
+def _documents(
+    source: Source, request: DataRequest, tally: Tally, progress: Callable[[int], object]
+) -> Iterator[Iterable[str]]:
+    path, label, suffix = source.path, source.label, format_suffix(source.path.name)
+    with unpacked(path, label) as (_, stream):
+        magic = stream.read(8)
+    records: Iterator[object]
+    if magic != b"version " and is_table(magic, suffix):  # read_blocks names a Git LFS pointer
+        _choose_fields(arrow_records(path, label, None, int), request, tally, label)
+        records = arrow_records(path, label, tally.fields, progress)
+    else:
+        blocks = read_blocks(path, label, request.encoding, progress)
+        head = next(blocks, "")
+        blocks = chain([head] if head else [], blocks)
+        if suffix in (".csv", ".tsv"):
+            records = csv_records(blocks, label, suffix, request.text_field)
+        elif suffix in (".json", ".jsonl", ".ndjson") or starts_with_record(head):
+            records = json_records(blocks, label)
+        else:
+            yield without_gutenberg(blocks, tally.drop)
+            return
+        records = chain(_choose_fields(records, request, tally, label), records)
+    for record in records:
+        text = _text_of(record, tally.fields or ["text"])
+        if len(text) > fields.MAX_RECORD_CHARS:
+            raise fields.too_long(label)
+        if not text or text.isspace():
+            tally.passed_over += 1
+        else:
+            yield without_gutenberg([text], tally.drop) if "***" in text else [text]
+
+
+def _choose_fields(
+    records: Iterator[object], request: DataRequest, tally: Tally, label: str
+) -> list[object]:
+    """Gives back the records that it looked at."""
+    head, size = [], 0
+    for record in islice(records, fields.RECORDS_TO_JUDGE_BY):
+        head.append(record)
+        if (size := size + len(str(record))) > HEAD_CHARS:
+            break
+    if objects := [record for record in head if isinstance(record, dict)]:
+        tally.fields = fields.choose_fields(objects, request.text_field, label)
+    return head
+
+
+def _text_of(record: object, names: list[str]) -> str:
+    if isinstance(record, dict):
+        text = "\n".join([fields.as_text(fields.value_of(record, name)) for name in names])
+    else:
+        text = fields.as_text(record) if isinstance(record, str | list) else ""
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
