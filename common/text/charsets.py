@@ -37,9 +37,7 @@ def _readings(sample: bytes) -> list[tuple[str, str]]:
     from charset_normalizer import from_bytes
 
     if len(sample) == SAMPLE_BYTES:  # end between characters, in any encoding
-        sample = re.sub(rb"(?<=[\x00-\x2f])[\x30-\xff]*\Z", b"", sample[-2048:]).join(
-            [sample[:-2048], b""]
-        )
+        sample = sample.rstrip(bytes(range(0x30, 0x100))) or sample
     matches = list(from_bytes(sample, cp_isolation=COMMON_ENCODINGS, preemptive_behaviour=False))
     names = [
         min(match.could_be_from_charset, key=COMMON_ENCODINGS.index)

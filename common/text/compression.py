@@ -13,7 +13,7 @@ from typing import Any
 from ..support.errors import UserError
 
 MAGIC = {
-    "gzip": rb"\x1f\x8b",
+    "gzip": rb"\x1f\x8b\x08",
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd starts with a skippable frame
     "xz": rb"\xfd7zXZ",
     "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P)",

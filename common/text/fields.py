@@ -32,9 +32,10 @@ def choose_fields(records: Sequence[dict], wanted: Sequence[str], label: str) ->
     listing = f"Its fields are {some_of([quoted(name) for name in names], 20) or 'none'}."
 
     def spelt(name: str) -> str | None:
-        if name in names or any(value_of(record, name) is not None for record in records):
-            return name
-        return next((found for found in names if folded(found) == folded(name)), None)
+        alike = [found for found in names if folded(found) == folded(name)]
+        if alike and name not in alike:
+            return alike[0]
+        return name if alike or any(value_of(r, name) is not None for r in records) else None
 
     if missing := [name for name in wanted if spelt(name) is None]:
         raise NoTextField(
@@ -53,7 +54,8 @@ def choose_fields(records: Sequence[dict], wanted: Sequence[str], label: str) ->
             return candidates
         if candidates:
             break
-    example = " ".join(map(quoted, (prose or worded or ["NAME"])[:4]))
+    likely = [name for name in names if name in prose or not texts[name]] if prose else worded
+    example = " ".join(map(quoted, likely[:4] or ["NAME"]))
     raise NoTextField(
         f"{label} has no obvious text field. {listing} Name one or more, as in "
         f"--text-field {example}."

@@ -75,8 +75,11 @@ def _list_files(repo: str, revision: str | None, folder: str) -> dict[str, int]:
 
     api = hub.HfApi()
     with _asking(f"the list of files of {repo}", "Or download them and give --data their folder."):
-        # Listing has no time limit of its own, so see first that the Hub answers.
-        api.dataset_info(repo, revision=revision, timeout=TIMEOUT_SECONDS, expand=["sha"])
+        try:  # listing has no time limit and retries in silence, so ask something small first
+            api.dataset_info(repo, revision=revision, timeout=TIMEOUT_SECONDS, expand=["sha"])
+        except hub.errors.HfHubHTTPError as error:
+            if error.response.status_code != 404:  # a mirror may offer the list alone
+                raise
         entries = api.list_repo_tree(
             repo, folder or None, recursive=True, revision=revision, repo_type="dataset"
         )
