@@ -82,6 +82,7 @@ def test_another_encoding_is_named_with_its_position(monkeypatch):
         ("a.csv", b"id,text\n1,a\n2,b\n3,c, d\n", "line 4, has 3 cells"),
         ("a.csv", b"text,text\na,b\n", "two columns"),
         ("a.csv", b"1,It was a fine day.\n2,It was not.\n", "no header"),
+        ("a.csv", b"It was a fine day\nIt was not\n", "no header"),
         ("a.parquet", b"PAR1\x15 and no more", "cut short"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         ("a.txt", "одна строка".encode()[:-1], "ends inside a character: it is cut short"),

@@ -110,8 +110,9 @@ def test_a_conversation_is_a_document():
     write("a.jsonl", lines(chats))
     write("b.parquet", table(pq.ParquetWriter, chats))
     write("c.jsonl", lines([{"conversations": [{"from": w, "value": v} for w, v in turns]}]))
-    expected = "<EOT>".join(["user: Rye?\nassistant: Sold out."] * 3)
-    assert read("a.jsonl", "b.parquet", "c.jsonl") == expected
+    expected = "<EOT>".join(["user: Rye?\nassistant: Sold out."] * 5)
+    write("d.jsonl", lines([chats[0]["messages"]] * 2))
+    assert read("a.jsonl", "b.parquet", "c.jsonl", "d.jsonl") == expected
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])

@@ -89,6 +89,7 @@ def _header(row: list[str], names: set[str], label: str) -> list[str]:
     if twice := [n for n in header if folded(n) in names and header.count(n) > 1]:
         raise UserError(f"{label} has two columns called {quoted(twice[0])}. Rename one.")
     is_data = any(re.search(r"^\d+$|\n|.{60}|\s.*[.!]$|。", cell) for cell in header)
+    is_data = is_data or (len(header) == 1 and len(header[0].split()) > 3)
     if is_data and not names & set(map(folded, header)):
         raise fields.NoTextField(
             f"{label} seems to have no header row. Add one that calls the text's column text, or "

@@ -3,11 +3,13 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain
 
 from ..support.errors import UserError
 from . import fields
 
 BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")  # files joined with cat keep their byte-order marks
+CONVERSATION_LINES = re.compile(r'\s*\[\s*\{\s*"(role|from)".*\]\s*\n\s*\[')
 WRAPPERS = ("data", "records", "items", "rows", "results", "documents", "examples", "train")
 
 
@@ -20,7 +22,9 @@ def starts_with_record(head: str) -> bool:
 
 
 def json_records(blocks: Iterator[str], label: str) -> Iterator[object]:
-    for value in _values(blocks, label):
+    head = next(blocks, "")
+    arrays_are_records = bool(CONVERSATION_LINES.match(head))
+    for value in _values(chain([head], blocks), label, arrays_are_records):
         if isinstance(value, dict) and "text" not in value:
             inside = [value[name] for name in WRAPPERS if isinstance(value.get(name), list)]
             if len(inside) == 1 and not any(fields.folded(k) in fields.TEXT_NAMES for k in value):
@@ -29,7 +33,7 @@ def json_records(blocks: Iterator[str], label: str) -> Iterator[object]:
         yield value
 
 
-def _values(blocks: Iterator[str], label: str) -> Iterator[object]:
+def _values(blocks: Iterator[str], label: str, arrays_are_records: bool) -> Iterator[object]:
     """Each value at the top or in an array there. json's own decoder forgives NaN and raw tabs."""
     decode = json.JSONDecoder(strict=False).raw_decode
     text, place, lines_before, in_array, ended = "", 0, 0, False, False
@@ -40,7 +44,7 @@ def _values(blocks: Iterator[str], label: str) -> Iterator[object]:
     while True:
         gap = BETWEEN_RECORDS.match(text, place)
         place = gap.end() if gap else place
-        if text.startswith("]" if in_array else "[", place):
+        if not arrays_are_records and text.startswith("]" if in_array else "[", place):
             in_array, place = not in_array, place + 1
             continue
         if ended and place == len(text):
