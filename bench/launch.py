@@ -10,25 +10,33 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from common.formats.metrics import read_metrics, read_summary
+from common.run.launcher import local_launch
 from common.support.errors import UserError
+from common.support.table import table
 
 ROOT = Path(__file__).resolve().parents[1]
-ORIG, TUNED, DDP = (
+__all__ = ["table"]
+
+ORIG, TUNED, DDP, FSDP = (
     ROOT / "ch05_training_speed" / name
-    for name in ("00_orig.py", "01_opt_single_gpu.py", "02_opt_multi_gpu_ddp.py")
+    for name in (
+        "00_orig.py",
+        "01_opt_single_gpu.py",
+        "02_opt_multi_gpu_ddp.py",
+        "03_opt_multi_gpu_fsdp.py",
+    )
 )
 TIMING_ONLY = ("--eval-every", "0", "--eval-tokens", "1", "--no-save", "--sample-tokens", "0")
 WARM_UP_STEPS = 1  # after a first pass that is not timed at all; it allocates AdamW's state
 
 
-def local_launch(ranks: int) -> list[str]:
-    """torchrun's options for this machine alone, whether or not its host name resolves."""
-    return ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", str(ranks)]
-
-
 def command(script: Path, ranks: int = 1) -> list[str]:
     launcher = ["-m", "torch.distributed.run", *local_launch(ranks)] if ranks > 1 else []
-    return [sys.executable, *launcher, str(script)]
+    installed = (ROOT / "__init__.py").exists()  # then `common` must come from the package
+    through = [str(ROOT / "scripts" / "cli.py"), "run-file"] * (
+        installed and ROOT in script.parents
+    )
+    return [sys.executable, *launcher, *through, str(script)]
 
 
 def run(words: Sequence[object], env: Mapping[str, str] | None = None) -> str:
@@ -100,11 +108,3 @@ class Timings:
 
 def progress(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """Markdown that also lines up in a terminal."""
-    cells = [[str(cell).replace("|", "\\|") for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)

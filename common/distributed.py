@@ -141,5 +141,3 @@ def backend_for(device: torch.device) -> str:
     if device.type == "xpu" and not dist.is_xccl_available():
         raise UserError("This build of torch has no XCCL, which DDP needs on Intel GPUs. Use 01.")
     return "cpu:gloo,xpu:xccl" if device.type == "xpu" else "gloo"  # Windows has no NCCL
-
-

@@ -59,7 +59,9 @@ def fuse_attention(model: nn.Module) -> None:
         swap(attention, "attend", fused_attend, *example(3, 1, attention.n_heads, 256, 8))
 
 
-def fused_attend(layer: MultiHeadAttention, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+def fused_attend(
+    layer: MultiHeadAttention, queries: Tensor, keys: Tensor, values: Tensor
+) -> Tensor:
     n, seen = queries.shape[2], keys.shape[2]
     rate = layer.dropout.p if layer.training else 0.0
     if rate and not queries.is_cuda:  # only CUDA's kernels are known to apply dropout

@@ -1,7 +1,8 @@
 """The installed `gptspeed` command. It starts the same scripts that a clone has."""
 
-import runpy
 import sys
+from argparse import ArgumentParser
+from importlib import import_module
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -9,22 +10,28 @@ COMMANDS = {
     "orig": ("ch05_training_speed/00_orig.py", "train by the book's recipe"),
     "train": ("ch05_training_speed/01_opt_single_gpu.py", "train with every optimisation"),
     "ddp": ("ch05_training_speed/02_opt_multi_gpu_ddp.py", "train in several processes"),
+    "fsdp": ("ch05_training_speed/03_opt_multi_gpu_fsdp.py", "the same, with the model sharded"),
+    "plan": ("scripts/plan.py", "say whether a run would fit, and how long it would take"),
+    "prepare": ("scripts/prepare.py", "tokenise ahead of a run"),
     "check-precision": ("scripts/check_precision.py", "show what this machine really computes"),
     "ladder": ("scripts/speed_ladder.py", "measure each optimisation"),
     "benchmark": ("scripts/benchmark.py", "compare with other implementations"),
     "sample": ("scripts/sample.py", "continue a prompt"),
-    "evaluate": ("scripts/evaluate.py", "score a model on a text"),
-    "convert": ("scripts/convert.py", "export to Hugging Face or to the book's model"),
-    "plot": ("scripts/plot_runs.py", "overlay the loss curves of runs"),
+    "evaluate": ("scripts/evaluate.py", "score a model on a text or a task"),
+    "convert": ("scripts/convert.py", "export to Hugging Face, GGUF or the book's model"),
+    "plot": ("scripts/plot_runs.py", "compare the curves and results of runs"),
 }
+RANK_FLAGS = ("-n", "--nproc-per-node", "--nproc")
 
 
 def main() -> None:
-    sys.path.insert(0, str(ROOT))  # as each script does
-    from common import __version__
-    from common.support.errors import UserError, clear_errors
-
     name, *words = sys.argv[1:] or ["--help"]
+    if name == "run-file":  # how a rank or a benchmark starts one of our files in a new process
+        run_file(Path(words[0]), words[1:])
+        return
+    from gptspeed.common import __version__
+    from gptspeed.common.support.errors import UserError, clear_errors
+
     with clear_errors():
         if name in ("-h", "--help"):
             lines = [f"  {command:<16} {text}" for command, (_, text) in COMMANDS.items()]
@@ -39,50 +46,44 @@ def main() -> None:
 
 
 def start(name: str, words: list[str]) -> None:
-    from common.run.arguments import whole
-    from common.run.options import DESCRIPTIONS, build_parser
+    from gptspeed.common.run.arguments import whole
+    from gptspeed.common.run.options import DESCRIPTIONS, build_parser
 
     script = ROOT / COMMANDS[name][0]
     if name in DESCRIPTIONS:  # parse here too, so that --help need not wait for torch
         parser = build_parser(name, f"gptspeed {name}")
-        if name == "ddp":
-            parser.add_argument(
-                "-n",
-                "--nproc-per-node",
-                "--nproc",
-                type=whole(1),
-                help="processes (default: one for each GPU, or 2 on a CPU)",
-            )
+        if name in ("ddp", "fsdp"):
+            text = "processes (default: one for each GPU, or 2 on a CPU)"
+            parser.add_argument(*RANK_FLAGS, type=whole(1), help=text)
         args = parser.parse_args(words)
-        if name == "ddp":
+        if name in ("ddp", "fsdp"):
             launch_ranks(script, args.nproc_per_node, args.device, words)
             return
+    run_file(script, words)
+
+
+def run_file(script: Path, words: list[str]) -> None:
+    from gptspeed.common.support.errors import clear_errors
+
     sys.argv = [str(script), *words]
-    runpy.run_path(str(script), run_name="__main__")
+    with clear_errors():
+        import_module(f"gptspeed.{script.parent.name}.{script.stem}").main()
 
 
 def launch_ranks(script: Path, count: int | None, device_request: str, words: list[str]) -> None:
-    from argparse import ArgumentParser
-
     import torch
-    from torch.distributed import run as torchrun
-    from torch.distributed.elastic.multiprocessing.api import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    from bench.launch import local_launch
+    from gptspeed.common.run.launcher import launch
 
     stripper = ArgumentParser(add_help=False, allow_abbrev=False)
-    stripper.add_argument("-n", "--nproc-per-node", "--nproc")
+    stripper.add_argument(*RANK_FLAGS)
     _, words = stripper.parse_known_args(words)
     on_cpu = device_request == "cpu" or not torch.accelerator.is_available()
     count = count or (2 if on_cpu else torch.accelerator.device_count())
-    try:
-        torchrun.main([*local_launch(count), str(script), *words])
-    except SignalException as stop:
-        sys.exit(128 + stop.sigval)
-    except ChildFailedError:  # the ranks have said why
-        sys.exit(1)
+    if status := launch(count, [__file__, "run-file", str(script), *words]):
+        sys.exit(status)
 
 
 if __name__ == "__main__":
+    sys.path.insert(0, str(ROOT if (ROOT / "gptspeed").is_dir() else ROOT.parent))
     main()

@@ -1,11 +1,11 @@
-"""Write a model as a Hugging Face folder, or as a .pth file for the book's GPTModel."""
+"""Write a model as a Hugging Face folder, a GGUF file, or a .pth file for the book's GPTModel."""
 
 import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from common.run.arguments import Parser, add_model_options
+from common.run.arguments import Parser, add_model_options, path
 from common.support.errors import clear_errors
 
 
@@ -13,15 +13,14 @@ def main() -> None:
     parser = Parser(__doc__)
     add_model_options(parser)
     add = parser.add_argument_group("output").add_argument
-    add("--to", choices=("hf", "book"), required=True, help="the format to write")
-    add("--out", type=Path, required=True, help="the folder (hf) or the file (book)")
+    add("--to", choices=("hf", "gguf", "book"), required=True, help="the format to write")
+    add("--out", type=path, required=True, help="the folder (hf) or the file (gguf, book)")
     add("--overwrite", action="store_true", help="replace what is there")
     args = parser.parse_args()
 
     from common.formats.export import export  # loads torch, which --help should not wait for
 
-    out = args.out.expanduser()
-    print(export(args.model, args.to, out, args.overwrite, args.n_heads, args.tokenizer))
+    print(export(args.model, args.to, args.out, args.overwrite, args.n_heads, args.tokenizer))
 
 
 if __name__ == "__main__":

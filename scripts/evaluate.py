@@ -1,34 +1,46 @@
-"""Loss, perplexity and next-token accuracy on the whole of a text. It also runs under torchrun."""
+"""Score a model on the whole of a text, or on LAMBADA or HellaSwag. It also runs under torchrun."""
 
 import json
+import math
 import os
 import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from common.run.arguments import Parser, add_device_options, add_model_options, encoding, whole
+from common.run.arguments import Parser, add_device_options, add_model_options, whole
 from common.support.errors import UserError, clear_errors
+from common.text.request import DataRequest, add_data_options
+
+TEXT_LINE = (
+    "loss {loss:.4f}, perplexity {perplexity:,.2f}, {bits_per_byte:.4f} bits a byte, "
+    "accuracy {accuracy:.2%} ({correct:,} of {tokens:,} tokens)"
+)
 
 
 def main() -> None:
     parser = Parser(__doc__)
     add_model_options(parser)
+    add_data_options(parser, validation=False)
     add = parser.add_argument_group("scoring").add_argument
-    add("--data", nargs="+", action="extend", metavar="PATH", help="as for training")
-    add("--encoding", type=encoding, help="of files with no byte-order mark (default: utf-8)")
+    add("--task", choices=("lambada", "hellaswag"), help="its file is --data (default: the Hub's)")
     add("--context-length", type=whole(1), help="tokens in a window (default: the model's)")
     add("--batch-size", type=whole(1), help="windows in a pass (default: about 2,048 tokens)")
     add("--json", action="store_true", help="print one JSON object")
     add_device_options(parser)
     args = parser.parse_args()
+    for_text = args.encoding or args.text_field or args.max_tokens or args.batch_size
+    if args.task and (for_text or len(args.data or []) > 1):
+        raise UserError(
+            "--task takes one --data file, and no --encoding, --text-field, --max-tokens or "
+            "--batch-size. Leave those out."
+        )
 
     # torch loads only now, so that --help and a wrong flag answer at once.
     from common.distributed import one_process, process_group
-    from common.measure.evaluate import evaluate
-    from common.run.inference import inference_precision, open_model
+    from common.measure.tasks import describe_task, load_task, score_task
+    from common.run.inference import inference_precision, open_model, score_text
     from common.run.settings import check_context
-    from common.text.token_cache import load_corpus
 
     with (process_group if "LOCAL_RANK" in os.environ else one_process)(args.device) as world:
         precision = inference_precision(world.device, args.precision)
@@ -36,23 +48,30 @@ def main() -> None:
             args.model, precision, world.device, args.n_heads, args.tokenizer
         )
         window = check_context(args.context_length or model.cfg.context_length, model.cfg)
-        corpus = load_corpus(args.data or [], args.encoding, tokenizer)
-        if len(corpus.tokens) < 2:
-            raise UserError(f"{corpus.label} is too short: found 1 token, and scoring needs 2.")
-        batch_size = args.batch_size or max(2048 // window, 1)
-        score = evaluate(model, corpus.tokens, window, precision, world, batch_size, show_bar=True)
+        notes: list[str] = []
+        if args.task:
+            task = load_task(args.task, args.data and args.data[0], tokenizer)
+            result = score_task(model, task, window, precision, world, show_bar=True)
+            text = describe_task(args.task, result)
+        else:
+            request = DataRequest.from_flags(args)
+            score, notes = score_text(
+                model, tokenizer, request, window, precision, world, args.batch_size
+            )
+            names = ("loss", "perplexity", "bits_per_byte", "tokens", "correct")
+            result = {name: getattr(score, name) for name in names}
+            result["accuracy"] = score.correct / score.tokens
+            text = TEXT_LINE.format(**result)
     if not world.is_main:
         return
-    for note in filter(None, [world.note, *corpus.notes]):
+    for note in filter(None, [world.note, *notes]):
         print(f"Note: {note}", file=sys.stderr)
-    result = {"loss": score.loss, "perplexity": score.perplexity, "tokens": score.tokens}
-    result |= {"correct": score.correct, "accuracy": score.correct / score.tokens}
-    text = (
-        "loss {loss:.4f}, perplexity {perplexity:,.2f}, accuracy {accuracy:.2%} "
-        "({correct:,} of {tokens:,} tokens), in {precision} at context length {context_length}"
-    )
-    record = result | {"precision": precision.name, "context_length": window}
-    print(json.dumps(record) if args.json else text.format(**record))
+    record = {
+        name: v if math.isfinite(v) else None for name, v in result.items()
+    }  # JSON has no inf
+    record |= {"precision": precision.name, "context_length": window}
+    text += f", in {precision.name} at context length {window}"
+    print(json.dumps(record) if args.json else text)
 
 
 if __name__ == "__main__":

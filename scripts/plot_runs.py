@@ -1,4 +1,4 @@
-"""Draw the loss curves of several run folders in one chart."""
+"""Draw the loss curves of several run folders in one chart, and tabulate their results."""
 
 import sys
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from common.run.arguments import Parser
+from common.run.compare import results_table
 from common.run.plot import AXIS_LABELS, plot_runs
 from common.support.errors import UserError, clear_errors
 
@@ -16,12 +17,14 @@ def main() -> None:
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="run folders")
     add = parser.add_argument_group("chart").add_argument
     add("--x", choices=AXIS_LABELS, default="tokens", help="the horizontal axis")
+    add("--y", choices=("loss", "bits"), default="loss", help="bits a byte compares tokenizers")
     add("--out", type=Path, default="runs.png", help="a .png, .svg or .pdf file")
     add("--overwrite", action="store_true", help="replace that file")
     args = parser.parse_args()
     if args.out.exists() and not args.overwrite:
         raise UserError(f"{args.out} already exists. Choose another --out, or add --overwrite.")
-    plot_runs(args.runs, args.out, args.x)
+    plot_runs(args.runs, args.out, args.x, args.y)
+    print(results_table(args.runs))
     print(f"Wrote {args.out}")
 
 

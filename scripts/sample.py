@@ -15,6 +15,8 @@ from common.run.arguments import (
 )
 from common.support.errors import clear_errors
 
+SEPARATOR = "-" * 40 + "\n"
+
 
 def main() -> None:
     parser = Parser(__doc__)
@@ -27,6 +29,8 @@ def main() -> None:
     share = real(lambda p: 0 < p <= 1, "above 0 and at most 1")
     add("--top-p", type=share, default=1.0, help="draw from the likeliest that add up to this")
     add("--seed", type=whole(0), default=123, help="the same seed gives the same text")
+    add("--stop-at-end", action="store_true", help="stop at the first end-of-text token")
+    add("--num-samples", type=whole(1), default=1, help="each with the next seed")
     add("--no-kv-cache", action="store_true", help="recompute every token at each step")
     add_device_options(parser)
     args = parser.parse_args()
@@ -43,19 +47,14 @@ def main() -> None:
     if len(args.prompt) > 100 * window or len(tokenizer.encode(args.prompt)) > window:
         note += f" The model sees only the prompt's last {window} tokens."
     print(f"Sampling in {precision.name} on {device}. {note.strip()}".strip(), file=sys.stderr)
-    sampling = Sampling(args.temperature, args.top_k, args.top_p, args.seed)
-    print(args.prompt, end="", flush=True)
-    for text in generate_text(
-        model,
-        tokenizer,
-        args.prompt,
-        args.max_new_tokens,
-        sampling,
-        precision,
-        not args.no_kv_cache,
-    ):
-        print(text, end="", flush=True)
-    print()
+    for number in range(args.num_samples):
+        seed = args.seed + number
+        sampling = Sampling(args.temperature, args.top_k, args.top_p, seed, args.stop_at_end)
+        print(SEPARATOR * bool(number) + args.prompt, end="", flush=True)
+        start = model, tokenizer, args.prompt, args.max_new_tokens
+        for text in generate_text(*start, sampling, precision, not args.no_kv_cache):
+            print(text, end="", flush=True)
+        print()
 
 
 if __name__ == "__main__":

@@ -18,9 +18,9 @@ import torch
 from bench.launch import DDP, ORIG, ROOT, TUNED, command
 from common.config import ModelConfig
 from common.formats.checkpoint import load_checkpoint
+from common.formats.metrics import read_metrics
 from common.model import GPTModel
 from common.precision import PrecisionError, choose_precision, detect_hardware, select_device
-from common.formats.metrics import read_metrics
 
 __all__ = ["DDP", "ORIG", "ROOT", "TUNED", "command"]
 

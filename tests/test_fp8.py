@@ -13,8 +13,15 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 from common import fp8_linear
-from common.fp8 import PLAIN_DTYPES, SCALED_DTYPES, ScaledTensor, widen
-from common.fp8 import Float8Linear, describe_fp8, scaled_matmul
+from common.fp8 import (
+    PLAIN_DTYPES,
+    SCALED_DTYPES,
+    Float8Linear,
+    ScaledTensor,
+    describe_fp8,
+    scaled_matmul,
+    widen,
+)
 from common.model import model_from_weights
 from common.precision import detect_hardware
 from helpers import (

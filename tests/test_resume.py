@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from bench.faults import fault_run
-from common.model import GPTModel
 from common.formats.metrics import read_metrics, read_summary
+from common.model import GPTModel
 from common.run.runlog import Run
 from helpers import (
     DDP,

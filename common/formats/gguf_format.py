@@ -53,7 +53,9 @@ def write_gguf(path: Path, cfg: ModelConfig, weights: State, tokenizer: Tokenize
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")  # without this it loads, and cuts the text differently
     writer.add_token_list(tokens)
-    writer.add_token_types([kinds.CONTROL if t in tokenizer.special else kinds.NORMAL for t in tokens])
+    writer.add_token_types(
+        [kinds.CONTROL if t in tokenizer.special else kinds.NORMAL for t in tokens]
+    )
     writer.add_token_merges(merges)
     writer.add_bos_token_id(tokenizer.end_of_text)
     writer.add_eos_token_id(tokenizer.end_of_text)

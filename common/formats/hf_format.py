@@ -62,7 +62,9 @@ def from_gpt2(tensors: State) -> State:
 def flip_blocks(weights: State) -> State:
     """GPT-2's blocks store (d_in, d_out), where nn.Linear has (d_out, d_in)."""
     return {
-        name: tensor.T.contiguous() if name.startswith("trf_blocks.") and tensor.ndim == 2 else tensor
+        name: tensor.T.contiguous()
+        if name.startswith("trf_blocks.") and tensor.ndim == 2
+        else tensor
         for name, tensor in weights.items()
     }
 

@@ -71,7 +71,9 @@ def stock_logits(cfg: ModelConfig, w: State, tokens: Tensor) -> Tensor:
         x = x + linear(context.transpose(1, 2).flatten(2), f"{block}.att.out_proj")
         y, ff = norm(x, f"{block}.norm2"), f"{block}.ff"
         if gpt2:
-            y = F.gelu(linear(y, f"{ff}.layers.0"), approximate="none" if cfg.exact_gelu else "tanh")
+            y = F.gelu(
+                linear(y, f"{ff}.layers.0"), approximate="none" if cfg.exact_gelu else "tanh"
+            )
             x = x + linear(y, f"{ff}.layers.2")
         else:
             x = x + linear(F.silu(linear(y, f"{ff}.gate")) * linear(y, f"{ff}.up"), f"{ff}.down")

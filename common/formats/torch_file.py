@@ -47,7 +47,9 @@ def load_torch_file(path: Path, mapped: bool = False) -> Any:
                 if archive.testzip():  # torch.save writes checksums that torch.load ignores
                     raise ValueError("a checksum does not match")
                 # torch skips such an entry, and returns whatever was in memory.
-                if any(e.file_size and e.external_attr & FOLDER_ATTRIBUTE for e in archive.filelist):
+                if any(
+                    e.file_size and e.external_attr & FOLDER_ATTRIBUTE for e in archive.filelist
+                ):
                     raise ValueError("its directory calls a tensor a folder")
         return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except Exception as error:  # a broken archive or pickle can raise nearly anything

@@ -14,8 +14,8 @@ from ..support.errors import UserError, printable
 from ..text.download import Fetch, file_in, hub_file
 from ..text.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
 from . import checkpoint
-from .book_format import find_state, from_book
 from .architectures import check_weights, unfilled_model
+from .book_format import find_state, from_book
 from .gpt2_state import from_gpt2_state, has_gpt2_names
 from .hf_format import WEIGHT_FILES, read_hf
 from .torch_file import load_tensor_file
@@ -107,5 +107,3 @@ def _fetcher(model: str, path: Path) -> Fetch:
         )
     remedy = "There is no such file or folder here either. Check the name, or give a local copy."
     return partial(hub_file, model, remedy=remedy)
-
-

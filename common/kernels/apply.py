@@ -7,9 +7,8 @@ from torch import nn
 
 from .. import faster
 from ..config import Speedups
-from ..faster import example, first_width, layers, swap
 from ..fp8 import convert_to_fp8
-from ..model import FeedForward, GPTModel, MultiHeadAttention
+from ..model import GPTModel
 from ..precision import Precision
 from .dropout import fast_dropout
 from .loss_tiles import tiled_cross_entropy

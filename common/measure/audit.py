@@ -77,5 +77,7 @@ def audit_step(model: nn.Module, inputs: Tensor, targets: Tensor, precision: Pre
         if is_sharded(model):  # its parameters are not the tensors that were multiplied
             loss.backward()
         else:  # leaves .grad, and so DDP, alone
-            torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad], allow_unused=True)
+            torch.autograd.grad(
+                loss, [p for p in model.parameters() if p.requires_grad], allow_unused=True
+            )
     return audit

@@ -34,7 +34,9 @@ def described_cards() -> dict[str, Hardware]:
 
 
 def card_bytes(hardware: Hardware) -> int:
-    return int(1e9 * next(GIGABYTES[n] for n, card in described_cards().items() if card == hardware))
+    return int(
+        1e9 * next(GIGABYTES[n] for n, card in described_cards().items() if card == hardware)
+    )
 
 
 def find_card(name: str) -> Hardware:

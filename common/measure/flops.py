@@ -3,8 +3,8 @@
 import re
 
 from ..config import ModelConfig
-from ..precision import Precision
 from ..model import GPTModel
+from ..precision import Precision
 from ..qwen3 import WIDENING
 
 # Dense 16-bit TFLOP/s with fp32 accumulation. docs/performance.md gives the sources.

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from ..fp8 import ScaledTensor, fp8_dtypes, scaled_matmul
-from ..support.errors import UserError, first_line
-from ..kernels.onednn import onednn_mm
 from ..kernels.loss_tiles import Matmul
+from ..kernels.onednn import onednn_mm
 from ..precision import Precision
+from ..support.errors import UserError, first_line
 from .timing import now
 
 MANTISSA_BITS = {"fp32": 23, "tf32": 10, "fp16": 10, "bf16": 7, "fp8": 3}

@@ -71,7 +71,9 @@ def score_task(
             for example, each, hits in zip(batch, losses, greedy, strict=True):
                 per_character = each / torch.tensor(example.characters)
                 right = hits[0] if task.name == "lambada" else each.argmin() == example.label
-                counts += torch.tensor([1, int(right), int(per_character.argmin() == example.label)])
+                counts += torch.tensor(
+                    [1, int(right), int(per_character.argmin() == example.label)]
+                )
                 loss += each[example.label]
     examples, correct, correct_norm = world.sum(counts).tolist()
     result = {"examples": examples, "correct": correct, "accuracy": correct / examples}
@@ -136,6 +138,10 @@ def _score_endings(
     hidden = model.hidden(tokens[:, :-1].to(device), caches)
     targets = tokens[row, column + 1].to(device)
     losses, hits = score_tokens(model, hidden[row.to(device), column.to(device)], targets)
-    summed = torch.zeros(len(rows), dtype=torch.float64).index_add_(0, row, losses.cpu().double()[:, 0])
-    misses = torch.zeros(len(rows), dtype=torch.int64).index_add_(0, row, (~hits.cpu()[:, 0]).long())
+    summed = torch.zeros(len(rows), dtype=torch.float64).index_add_(
+        0, row, losses.cpu().double()[:, 0]
+    )
+    misses = torch.zeros(len(rows), dtype=torch.int64).index_add_(
+        0, row, (~hits.cpu()[:, 0]).long()
+    )
     return list(summed.split(choices)), list((misses == 0).split(choices))

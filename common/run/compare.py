@@ -25,8 +25,14 @@ def run_labels(folders: Sequence[Path]) -> list[str]:
 def differences(folders: Sequence[Path]) -> list[list[str]]:
     runs = [_settings(folder) for folder in folders]
     known = [run for run in runs if run]
-    shared = [n for n in dict.fromkeys([*FIRST, *(known[0] if known else ())]) if all(n in run for run in known)]
-    names = [n for n in shared if n not in NO_EFFECT and any(run[n] != known[0][n] for run in known)]
+    shared = [
+        n
+        for n in dict.fromkeys([*FIRST, *(known[0] if known else ())])
+        if all(n in run for run in known)
+    ]
+    names = [
+        n for n in shared if n not in NO_EFFECT and any(run[n] != known[0][n] for run in known)
+    ]
     return [[f"{n.replace('_', '-')} {run[n]}" for n in names if run] for run in runs]
 
 
@@ -52,7 +58,9 @@ def results_table(folders: Sequence[Path]) -> str:
                 f"{tokens / seconds:,.0f}" if seconds else "",
             ]
         )
-    return table(("Run", "Step", "Validation loss", "Bits a byte", "Best", "Seconds", "Tokens/s"), rows)
+    return table(
+        ("Run", "Step", "Validation loss", "Bits a byte", "Best", "Seconds", "Tokens/s"), rows
+    )
 
 
 def _settings(folder: Path) -> dict:

@@ -171,7 +171,10 @@ def _timed_kernels(
         return {}
     if saved and saved.timed.get("where") == where:  # another kernel would round differently
         return saved.timed
-    return {"where": where, "gains": world.gather(timed_gains(precision) if world.is_main else {})[0]}
+    return {
+        "where": where,
+        "gains": world.gather(timed_gains(precision) if world.is_main else {})[0],
+    }
 
 
 def _acting_speedups(

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ..config import PRECISIONS, ModelConfig, Speedups
 from ..fp8 import describe_fp8
+from ..kernels.apply import apply_speedups
 from ..measure.audit import audit_step
 from ..measure.probe import MANTISSA_BITS, mantissa_bits, matmul_in, matmul_rate, relative_error
-from ..kernels.apply import apply_speedups
 from ..model import GPTModel, init_like_gpt2
 from ..precision import (
     Hardware,

@@ -72,7 +72,10 @@ class MemoryModel:
                 f"for it. {self.remedy(speedups)}"
             )
             # Weights and optimizer state are no estimate.
-            if needs > HOPELESS * machine.memory_bytes or self.needs(0, speedups) > machine.memory_bytes:
+            if (
+                needs > HOPELESS * machine.memory_bytes
+                or self.needs(0, speedups) > machine.memory_bytes
+            ):
                 raise UserError(warning)
         return Fit(size, speedups, needs, warning and f"{warning} Trying it all the same.")
 

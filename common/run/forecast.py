@@ -82,7 +82,12 @@ def _forecast(args: Namespace, machine: Machine, world: World) -> tuple[dict, st
             f"for each rank{', sharded' if args.fsdp else ''} (estimated)",
         ),
         ("Disk", f"up to {gigabytes(disk)} in the run folder"),
-        ("Time", " to ".join(dict.fromkeys(map(_duration, hours))) + f" of training: {basis}" if hours else basis),
+        (
+            "Time",
+            " to ".join(dict.fromkeys(map(_duration, hours))) + f" of training: {basis}"
+            if hours
+            else basis,
+        ),
         *design.notes,
     ]
     return result, printable("\n".join(row(label, text) for label, text in rows if text))
@@ -95,10 +100,16 @@ def _hours(
     cfg = design.cfg
     if cfg.minutes and "stops at" not in str(design.notes):
         return [cfg.minutes / 60] * 2, "as --minutes asks"
-    if machine.device is not None and not args.fsdp and design.estimated_bytes <= total_bytes(world.device):
+    if (
+        machine.device is not None
+        and not args.fsdp
+        and design.estimated_bytes <= total_bytes(world.device)
+    ):
         mine = replace(cfg, batch_size=cfg.batch_size // machine.ranks)
         try:
-            seconds = seconds_per_step(mine, design.dataset, machine.precision, world, TRIAL_SECONDS)
+            seconds = seconds_per_step(
+                mine, design.dataset, machine.precision, world, TRIAL_SECONDS
+            )
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -107,7 +118,10 @@ def _hours(
         alone = ", from one rank's share and without communication" * (machine.ranks > 1)
         return [seconds * cfg.steps / 3600] * 2, f"timed here at {seconds:.3g} s a step{alone}"
     if not (peak := known_peak(machine.precision)):
-        return [], "unknown: no step was timed, and this device's peak in this precision is not known"
+        return (
+            [],
+            "unknown: no step was timed, and this device's peak in this precision is not known",
+        )
     flops = cfg.steps * cfg.tokens_per_step * flops_per_token(cfg.model, cfg.context_length)
     low, high = ASSUMED_MFU
     return (
@@ -121,7 +135,9 @@ def _disk_bytes(design: Design) -> int:
     """Two checkpoints and best.pt, and a third checkpoint while it is being written."""
     cfg = design.cfg
     weights = 4 * count_parameters(cfg.model)
-    checkpoint = 3 * weights - (4 * block_matrix_weights(cfg.model) if cfg.optimizer == "muon" else 0)
+    checkpoint = 3 * weights - (
+        4 * block_matrix_weights(cfg.model) if cfg.optimizer == "muon" else 0
+    )
     return 3 * checkpoint + weights * (1 + (cfg.keep_every and cfg.steps // cfg.keep_every))
 
 

@@ -4,13 +4,19 @@ from dataclasses import replace
 
 import torch
 
-from ..formats.weights import load_pretrained
 from ..config import Speedups
+from ..distributed import World
 from ..formats.architectures import model_with
+from ..formats.weights import load_pretrained
 from ..kernels.apply import apply_speedups
+from ..measure.evaluate import Score, evaluate
 from ..model import GPTModel
 from ..precision import Precision, choose_precision, detect_hardware
+from ..support.errors import UserError
+from ..text.dataset import open_corpus
+from ..text.request import DataRequest
 from ..text.tokenizer import Tokenizer
+from .settings import check_context
 from .speedups import default_speedups
 
 INFERENCE = Speedups(mask_on_the_fly=True, native_layers=True, fused_attention=True)
@@ -35,3 +41,24 @@ def open_model(
     model = model_with(stored.cfg, stored.weights)
     apply_speedups(model, speedups, precision)
     return model.to(device).eval(), stored.tokenizer
+
+
+def score_text(
+    model: GPTModel,
+    tokenizer: Tokenizer,
+    request: DataRequest,
+    context_length: int | None,
+    precision: Precision,
+    world: World,
+    batch_size: int | None = None,
+) -> tuple[Score, list[str]]:
+    """The score of the whole text, and notes on how it was read."""
+    window = check_context(context_length or model.cfg.context_length, model.cfg)
+    with world.fail_together(patient=True):
+        corpus = open_corpus(request, tokenizer)
+    if len(corpus.tokens) < 2:
+        raise UserError(f"{corpus.label} is too short: found 1 token, and scoring needs 2.")
+    where = precision, world, batch_size or max(2048 // window, 1)
+    lengths = tokenizer.byte_lengths
+    score = evaluate(model, corpus.tokens, window, *where, show_bar=True, byte_lengths=lengths)
+    return score, corpus.notes

@@ -49,7 +49,10 @@ class Keeper:
         names = {parameter: name for name, parameter in self.model.named_parameters()}
         parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
         state = {
-            index: {key: shard_like(value, p) if value.ndim else value.clone() for key, value in own.items()}
+            index: {
+                key: shard_like(value, p) if value.ndim else value.clone()
+                for key, value in own.items()
+            }
             for index, p in enumerate(parameters)
             if (own := saved.optimizer.get(names[p]))  # a frozen parameter has none
         }
@@ -58,7 +61,9 @@ class Keeper:
             self.scaler.load_state_dict(saved.scaler)
 
     def save(self, step: int, seconds: float) -> None:
-        states = {name: self.optimizer.state.get(p, {}) for name, p in self.model.named_parameters()}
+        states = {
+            name: self.optimizer.state.get(p, {}) for name, p in self.model.named_parameters()
+        }
         scaler = self.scaler.state_dict() if self.scaler else {}
         if is_sharded(self.model):
             from ..formats.sharded import write_shards  # slow to import
@@ -78,7 +83,9 @@ class Keeper:
 
     def keep_if_best(self, model: GPTModel, step: int, seconds: float, val_loss: float) -> None:
         if self.best is None or val_loss < self.best[0]:
-            self._write(BEST, replace(self._bare(step, seconds, model.weights()), val_loss=val_loss))
+            self._write(
+                BEST, replace(self._bare(step, seconds, model.weights()), val_loss=val_loss)
+            )
             self.best = val_loss, step
 
     def snapshot(self, model: GPTModel, step: int, seconds: float) -> None:
@@ -87,7 +94,9 @@ class Keeper:
     def _bare(self, step: int, seconds: float, weights: State) -> Checkpoint:
         plan, dataset = self.plan, self.plan.data.dataset
         text = dataset.fingerprint, len(dataset.corpus.tokens)
-        return Checkpoint(step, seconds, plan.cfg, plan.tokenizer, *text, weights, {}, {}, timed=plan.timed)
+        return Checkpoint(
+            step, seconds, plan.cfg, plan.tokenizer, *text, weights, {}, {}, timed=plan.timed
+        )
 
     def _write(self, name: str, checkpoint: Checkpoint, keep_as: Path | None = None) -> None:
         with self.world.fail_together(patient=True):

@@ -32,7 +32,6 @@ class TensorBoard:
 class WandB:
     def __init__(self, plan: Plan, first_step: int) -> None:
 
-
         import wandb
 
         record = plan.folder.path / "wandb.json"  # so that a resumed run continues the same one
@@ -72,7 +71,9 @@ class Loggers:
         for logger in list(self.open):
             try:
                 for line in lines:
-                    values = {k: v for k, v in line.items() if k not in NOT_CHARTED and v is not None}
+                    values = {
+                        k: v for k, v in line.items() if k not in NOT_CHARTED and v is not None
+                    }
                     logger.log(line["step"], values)
             except Exception as error:
                 self._warn(type(logger), error)

@@ -52,7 +52,10 @@ def choose_size(text_bytes: int, flops: float) -> Size:
         weights = count_parameters(model)
         tokens = flops / flops_per_token(model, size.context_length)
         # Small models pay best on about 2 tokens a weight. This gives one of 124M about 10.
-        if weights <= WEIGHTS_PER_BYTE * text_bytes and tokens >= 2 * weights * (weights / 7e5) ** 0.3:
+        if (
+            weights <= WEIGHTS_PER_BYTE * text_bytes
+            and tokens >= 2 * weights * (weights / 7e5) ** 0.3
+        ):
             return size
     return SIZES[0]
 
@@ -73,7 +76,12 @@ def with_size(args: Namespace, size: Size) -> Namespace:
 
 
 def with_length(
-    args: Namespace, model: ModelConfig, base_batch: int, train_tokens: int, flops: float, machine: Machine
+    args: Namespace,
+    model: ModelConfig,
+    base_batch: int,
+    train_tokens: int,
+    flops: float,
+    machine: Machine,
 ) -> Namespace:
     """The batch, the dropout and the decay; and the steps, unless --minutes is to set them."""
     windows = (train_tokens - 1) // args.context_length

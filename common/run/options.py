@@ -115,7 +115,9 @@ def _add_model(parser: Parser, book: bool) -> None:
     add("--preset", type=str.lower, choices=PRESETS, help="size (default: suits text and device)")
     add("--n-layers", type=whole(1, 1000), help="transformer blocks (default: the preset's)")
     add("--emb-dim", type=whole(1, 2**16), help="the width (default: the preset's)")
-    add("--n-heads", type=whole(1), help="attention heads, also of a .pth file given to --init-from")
+    add(
+        "--n-heads", type=whole(1), help="attention heads, also of a .pth file given to --init-from"
+    )
     add("--tie-head", action=BooleanOptionalAction, help="one matrix as embedding and output layer")
     if not book:
         add("--arch", choices=("gpt2", "qwen3"), help="(default: gpt2, or the recipe's)")

@@ -8,13 +8,13 @@ import torch
 from .. import __version__
 from ..config import RunConfig, Speedups
 from ..data import count_windows
-from ..kernels.apply import METHODS, speedups_in
-from ..text.dataset import Dataset
 from ..fp8 import describe_fp8
+from ..kernels.apply import METHODS, speedups_in
 from ..measure.audit import Audit
 from ..measure.flops import parameters_of
 from ..measure.probe import probe_report
 from ..model import GPTModel
+from ..text.dataset import Dataset
 from .plan import Plan
 
 MODEL_SPEEDUPS = {*METHODS.values(), "pad_vocab"}

@@ -2,15 +2,13 @@
 
 from argparse import Namespace
 from dataclasses import asdict
-from pathlib import Path
 
 from ..config import PRESETS, RunConfig
 from ..formats.checkpoint import Checkpoint
 from ..support.errors import UserError, quoted
 from ..text.dataset import Dataset
 from ..text.tokenizer import Tokenizer, load_tokenizer
-from .config_file import read_config
-from .options import SHAPE, build_parser, fill, flag, given_flags, under
+from .options import SHAPE, build_parser, fill, flag, under
 
 # Changing one of these would change which text a step sees, or what the saved tensors mean.
 FIXED_ON_RESUME = (

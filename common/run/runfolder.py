@@ -12,10 +12,10 @@ from filelock import FileLock, Timeout
 
 from ..distributed import World
 from ..formats import checkpoint
+from ..formats.metrics import FORMAT_VERSION, METRICS, SUMMARY, read_metrics
 from ..support.errors import UserError
 from ..support.storage import write_text
 from .config_file import as_toml
-from ..formats.metrics import FORMAT_VERSION, METRICS, SUMMARY, read_metrics
 
 SHARED_DISK_SECONDS = 15  # a network file system may take a moment to show a new file
 

@@ -177,7 +177,9 @@ class Run:
         self.clock.lap(len(values) * tokens)
         speed = self.clock.laps[-1][0] / self.clock.laps[-1][1]
         steps = range(self.step - len(values) + 1, self.step + 1)
-        for step, lr, (loss, norm, scale) in zip(steps, self.unread_rates, values.tolist(), strict=True):
+        for step, lr, (loss, norm, scale) in zip(
+            steps, self.unread_rates, values.tolist(), strict=True
+        ):
             if not math.isfinite(loss):
                 self.folder.log(lines)
                 raise self._diverged(f"The loss is not finite ({loss}) at step {step}")
@@ -189,7 +191,9 @@ class Run:
         self.folder.log(lines)
         self.progress.trained(lines, self.clock.recent_rate)
         if self.health.sick_steps > PATIENCE:
-            raise self._diverged(f"The run has diverged by step {self.step}: {self.health.symptom()}")
+            raise self._diverged(
+                f"The run has diverged by step {self.step}: {self.health.symptom()}"
+            )
 
     def _evaluate_if_due(self, at_end: bool = False) -> None:
         done = self.evaluations and self.evaluations[-1]["step"] == self.step
@@ -228,7 +232,9 @@ class Run:
         if self.output.no_save or self.saved_step == self.step:
             return
         with self.clock.aside("saving"):
-            loss = loss_of_weights(self._whole_model(), self.plan.data, self.step, self.plan.precision)
+            loss = loss_of_weights(
+                self._whole_model(), self.plan.data, self.step, self.plan.precision
+            )
             loss = self.world.gather(loss)[0]
             if not math.isfinite(loss):
                 raise self._diverged(f"The model's output is not finite after step {self.step}")

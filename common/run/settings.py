@@ -151,7 +151,9 @@ def with_batch_and_length(args: Namespace, train_tokens: int, machine: Machine) 
     if args.minutes:
         return args
     # By a CPU's batch, so that more ranks or a larger card never mean fewer steps.
-    return fill(args, {"steps": min(base["steps"], math.ceil(MAX_DEFAULT_EPOCHS * windows / cpu_batch))})
+    return fill(
+        args, {"steps": min(base["steps"], math.ceil(MAX_DEFAULT_EPOCHS * windows / cpu_batch))}
+    )
 
 
 def with_intervals(args: Namespace) -> Namespace:

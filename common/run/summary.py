@@ -8,15 +8,15 @@ from pathlib import Path
 import torch
 
 from ..formats.checkpoint import BEST
+from ..formats.metrics import FORMAT_VERSION, SUMMARY
 from ..generate import Sampling, generate_text
 from ..measure.audit import Audit
-from ..measure.flops import parameters_of, flops_per_token, known_peak
+from ..measure.flops import flops_per_token, known_peak, parameters_of
 from ..measure.memory import gigabytes, peak_bytes
 from ..measure.probe import matmul_in, matmul_rate
 from ..measure.timing import Clock
 from ..model import GPTModel
 from ..support.storage import write_text
-from ..formats.metrics import FORMAT_VERSION, SUMMARY
 from .plan import Plan
 from .plot import plot_runs
 from .report import row, versions
@@ -113,7 +113,9 @@ def _closing_report(summary: dict, memory_kind: str, folder: Path) -> str:
     score = f"loss {summary['val_loss']:.4f} after {summary['steps']:,} steps"
     if "bits_per_byte" in summary:
         score += f": {summary['bits_per_byte']:.3f} bits a byte"
-    best = "best_step" in summary and "step {best_step:,}, loss {best_val_loss:.4f}".format(**summary)
+    best = "best_step" in summary and "step {best_step:,}, loss {best_val_loss:.4f}".format(
+        **summary
+    )
     rows = [
         ("Validation", score),
         ("Best", best and best + f", kept as {folder / BEST}" * (folder / BEST).exists()),

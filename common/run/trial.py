@@ -35,7 +35,9 @@ def _time_steps(
 ) -> float:
     passes = cfg.batch_size // world.size // cfg.micro_batch_size
     timed = min(passes, MOST_PASSES)
-    data = TrainingData(dataset, replace(cfg, batch_size=timed * cfg.micro_batch_size * world.size), world)
+    data = TrainingData(
+        dataset, replace(cfg, batch_size=timed * cfg.micro_batch_size * world.size), world
+    )
     model = initial_model(cfg)
     apply_speedups(model, cfg.speedups, precision)
     model.to(world.device)

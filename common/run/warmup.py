@@ -69,5 +69,7 @@ def _still_to_allocate(plan: Plan, model: GPTModel, optimizer: torch.optim.Optim
     total = 0
     for group in optimizer.param_groups:
         averages = 0 if optimizer.state else 1 if group.get("muon") else 2
-        total += (averages + accumulating) * sum(p.nbytes for p in group["params"] if p.requires_grad)
+        total += (averages + accumulating) * sum(
+            p.nbytes for p in group["params"] if p.requires_grad
+        )
     return total

@@ -60,7 +60,9 @@ def first_line(error: BaseException) -> str:
 
 def printable(text: object) -> str:
     """A file's name may hold escape codes, which a terminal would obey. Spell them out."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], str(text))
+    return re.sub(
+        r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], str(text)
+    )
 
 
 def quoted(*words: object) -> str:

@@ -19,11 +19,9 @@ MOVED = {
     for folder, names in {
         "support": "errors storage",
         "text": "corpus download textfile token_cache tokenizer",
-        "kernels": "matmul",
-        "formats": "book_format checkpoint export hf_format weights",
-        "measure": "audit cards evaluate flops memory probe profiling timing",
-        "run": "arguments diagnosis inference metrics options plan plot progress report "
-        "runfolder runlog settings signals speedups summary",
+        "formats": "book_format checkpoint export hf_format metrics weights",
+        "measure": "audit cards evaluate flops probe profiling timing",
+        "run": "diagnosis inference options plot progress report runfolder runlog signals speedups summary",
     }.items()
     for name in names.split()
 } | {"fp8_linear": "fp8"}

@@ -1,19 +1,19 @@
-"""Fill in each setting from its flag, else from the run being resumed, else from the defaults."""
+"""0.1's functions, which filled in the flags in place. run/design.py has taken over their job."""
 
 import math
 from argparse import Namespace
 from dataclasses import asdict, replace
 
-from ..config import PRESETS, RECIPES, ModelConfig, RunConfig, Speedups
-from ..distributed import World
-from ..measure.memory import estimate_bytes, gigabytes, total_bytes
-from ..precision import Precision
-from ..support.errors import UserError
+from ...config import PRESETS, RECIPES, ModelConfig, RunConfig, Speedups
+from ...distributed import World
+from ...measure.memory import estimate_bytes, gigabytes, total_bytes
+from ...precision import Precision
+from ...run import settings
+from ...run.fit import CPU_MICRO_BATCH_TOKENS
+from ...run.settings import FINE_TUNING, MAX_DEFAULT_EPOCHS, check_context, divisors
+from ..errors import UserError
 
-MAX_DEFAULT_EPOCHS = 3  # a short text is learnt by heart soon after
-FINE_TUNING = {"lr": 5e-5, "dropout": 0.1, "context_length": 256, "batch_size": 4, "steps": 1000}
 MEMORY_SHARE = 0.8  # that a default may plan to use: the estimate is rough
-CPU_MICRO_BATCH_TOKENS = 2048  # a CPU gains nothing from more at once
 # Changing one of these would change which text a step sees, or what the saved tensors mean.
 FIXED_ON_RESUME = ("preset", "context_length", "batch_size", "seed", "optimizer", "recipe")
 
@@ -68,19 +68,7 @@ def fill_defaults(args: Namespace) -> None:
 
 
 def check_batch(args: Namespace, world: World) -> None:
-    share, left_over = divmod(args.batch_size, world.size)
-    if left_over:
-        raise UserError(
-            f"--batch-size {args.batch_size} counts the sequences of all ranks, and does not "
-            f"divide among {world.size}. Use --batch-size {(share + 1) * world.size}, "
-            f"or {_list(divisors(args.batch_size))} ranks."
-        )
-    micro = args.micro_batch_size
-    if micro and (micro > args.batch_size or share % min(micro, share)):
-        raise UserError(
-            f"--micro-batch-size {micro} does not divide the {share} sequences that each rank "
-            f"takes of --batch-size {args.batch_size}. Use {_list(divisors(share))}."
-        )
+    settings.check_batch(args.batch_size, args.micro_batch_size, world.size)
 
 
 def model_shape(args: Namespace, loaded: ModelConfig | None, vocab_size: int) -> ModelConfig:
@@ -94,15 +82,6 @@ def model_shape(args: Namespace, loaded: ModelConfig | None, vocab_size: int) ->
     default = min(loaded.context_length, int(FINE_TUNING["context_length"]))
     args.context_length = check_context(args.context_length or default, loaded)
     return replace(loaded, drop_rate=args.dropout)
-
-
-def check_context(context_length: int, model: ModelConfig) -> int:
-    if context_length > model.context_length:
-        raise UserError(
-            f"--context-length {context_length} is more than the {model.context_length} positions "
-            f"that this model has. Use {model.context_length} or fewer."
-        )
-    return context_length
 
 
 def fill_length(args: Namespace, windows: int) -> None:
@@ -163,13 +142,5 @@ def smaller_batch_advice(script: str, size: int) -> str:
     return f"Use --micro-batch-size {size}, which gives the same result in less memory."
 
 
-def divisors(number: int) -> list[int]:
-    return [n for n in range(1, number + 1) if number % n == 0]
-
-
 def _shown(value: object) -> object:
     return "not given" if value is None else value
-
-
-def _list(numbers: list[int]) -> str:
-    return " or ".join(", ".join(map(str, numbers[:8])).rsplit(", ", 1))

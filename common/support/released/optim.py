@@ -1,0 +1,1 @@
+FINAL_LR_SHARE = 0.1

@@ -1,0 +1,35 @@
+"""Will it fit, and how long will it take? Give the training flags; nothing is trained or saved."""
+
+import json
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from common.run.arguments import positive, whole
+from common.run.options import build_parser, read_flags
+from common.support.errors import UserError, clear_errors
+
+
+def main() -> None:
+    parser = build_parser("ddp")
+    parser.description = __doc__
+    add = parser.add_argument_group("the machine to plan for").add_argument
+    add("--simulate", metavar="CARD", help="a T4, RTX 3060, RTX 4090, A100, H100, MI300, Apple...")
+    add("--memory-gb", type=positive, help="of each card (default: its own)")
+    add("--ranks", type=whole(1, 4096), default=1, help="devices, as 02 would use them")
+    add("--fsdp", action="store_true", help="plan for 03, which shards the model over the ranks")
+    add("--json", action="store_true", help="print one JSON object")
+    args = read_flags(parser, "ddp", None)
+    if args.resume:
+        raise UserError("A plan is for a new run. For an old one's, give --config RUN/config.toml.")
+
+    from common.run.forecast import forecast  # loads torch, which --help should not wait for
+
+    result, text = forecast(args)
+    print(json.dumps(result, indent=1) if args.json else text)
+
+
+if __name__ == "__main__":
+    with clear_errors():
+        main()
