@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from common.distributed import one_process
+from common.formats.architectures import initial_model
+from common.kernels.apply import apply_speedups
 from common.measure.evaluate import evaluate
-from common.model import build_model
 from common.optim import build_optimizer, learning_rate
 from common.precision import choose_precision, detect_hardware
 from common.run.options import parse_options
@@ -62,7 +63,9 @@ def train_cast_model(flags: list[str]) -> tuple[dict[int, float], float]:
             plan = plan_run(args, precision, world)
             plan.folder.release()
     cfg, data = plan.cfg, plan.data
-    model = build_model(cfg, precision).to(world.device, torch.bfloat16)
+    model = initial_model(cfg)
+    apply_speedups(model, cfg.speedups, precision)
+    model.to(world.device, torch.bfloat16)
     optimizer = build_optimizer(model, cfg, precision)
     curve = {}
     for step in range(1, cfg.steps + 1):

@@ -1,20 +1,23 @@
-"""Kill a run again and again, resume it each time, and compare the end with an unbroken run."""
+"""Break a run again and again, resume it each time, and compare the end with an unbroken run."""
 
 import random
+import shlex
+import signal
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import torch
 
-from common.formats.checkpoint import FILE_NAME, load_checkpoint
+from common.formats.checkpoint import BEST, FILE_NAME, load_checkpoint
 from common.formats.metrics import read_metrics
 from common.support.errors import UserError
 
-from .launch import DDP, TUNED, command, progress, run, table
+from .launch import DDP, FSDP, TUNED, command, progress, run, table
 
 STEPS_PER_KILL = 8  # a life lasts up to five steps, so the run cannot end before its last kill
 FLAGS = (
@@ -22,17 +25,19 @@ FLAGS = (
     *("--context-length", "32", "--batch-size", "4", "--sample-tokens", "0"),
     *("--save-every", "2", "--eval-every", "3", "--eval-tokens", "128", "--resume"),
 )
+Fault = Callable[[list[str], Path], None]
 
 
 def fault_runs(kills: int) -> list[dict]:
     results = [fault_run(kills - kills // 2, ranks=1), fault_run(kills // 2, ranks=2)]
+    results += [fault_run(max(kills // 5, 1), ranks=2, sharded=True), *other_faults()]
     header = [name.replace("_", " ").capitalize() for name in results[0]]
     print(f"\n{table(header, [list(result.values()) for result in results])}", flush=True)
     return results
 
 
-def fault_run(kills: int, ranks: int, seed: int = 0) -> dict:
-    words = [*command(DDP if ranks > 1 else TUNED, ranks), *FLAGS]
+def fault_run(kills: int, ranks: int, seed: int = 0, sharded: bool = False) -> dict:
+    words = [*command(FSDP if sharded else DDP if ranks > 1 else TUNED, ranks), *FLAGS]
     words += ["--steps", str(STEPS_PER_KILL * (kills + 1))]
     chance = random.Random(seed)
     landed = in_save = 0
@@ -41,33 +46,74 @@ def fault_run(kills: int, ranks: int, seed: int = 0) -> dict:
         run([*words, "--out", unbroken])
         for kill in range(kills):
             progress(f"{ranks} rank(s): kill {kill + 1}/{kills}")
-            landed += _start_and_kill([*words, "--out", str(broken)], broken, chance, kill % 2 == 0)
-            partial = broken / f"{FILE_NAME}.partial"
-            in_save += partial.exists()
-            partial.unlink(missing_ok=True)  # or it would be counted again
+            step = _last_step(broken) + chance.randint(1, 3)
+            child = _start_until([*words, "--out", str(broken)], broken, step)
+            landed += _kill(child, broken, chance, aim_at_save=kill % 2 == 0)
+            in_save += _is_saving(broken)
+            (broken / f"{FILE_NAME}.partial").unlink(missing_ok=True)  # or it would count again
         run([*words, "--out", broken])
-        ours, theirs = (load_checkpoint(f / FILE_NAME).weights for f in (broken, unbroken))
-        return {
-            "ranks": ranks,
-            "kills": landed,
-            "kills_during_a_save": in_save,
-            "same_weights": all(torch.equal(ours[name], theirs[name]) for name in theirs),
-            "same_metrics": _without_clock(broken) == _without_clock(unbroken),
-        }
+        return _compare("SIGKILL" + ", 03" * sharded, ranks, landed, in_save, broken, unbroken)
 
 
-def _start_and_kill(words: list[str], folder: Path, chance: random.Random, in_save: bool) -> bool:
-    goal = max((line["step"] for line in read_metrics(folder)), default=0) + chance.randint(1, 3)
-    quiet = subprocess.DEVNULL
-    child = psutil.Popen(words, stdout=quiet, stderr=quiet)
-    while child.poll() is None and all(line["step"] < goal for line in read_metrics(folder)):
+def other_faults() -> list[dict]:
+    faults: dict[str, Fault] = {
+        "SIGHUP": lambda words, folder: _stop(words, folder, signal.SIGHUP, step=4),
+        "SIGTERM in an evaluation": lambda words, folder: _stop(words, folder, signal.SIGTERM, 15),
+        "a flipped bit": _flip_a_bit,
+        "divergence": _diverge,
+    }
+    results = []
+    for ranks in (1, 2):
+        words = [*command(DDP if ranks > 1 else TUNED, ranks), *FLAGS, "--steps", "30"]
+        words += ["--eval-every", "15", "--eval-tokens", "8192"]
+        with tempfile.TemporaryDirectory() as temporary:
+            run([*words, "--out", Path(temporary, "unbroken")])
+            for name, fault in faults.items():
+                progress(f"{ranks} rank(s): {name}")
+                broken = Path(temporary, name)
+                fault([*words, "--out", str(broken)], broken)
+                run([*words, "--out", broken])
+                results.append(_compare(name, ranks, 1, 0, broken, Path(temporary, "unbroken")))
+    return results
+
+
+def _stop(words: list[str], folder: Path, number: int, step: int) -> None:
+    child = _start_until(words, folder, step)
+    child.send_signal(number)
+    child.wait()
+    if load_checkpoint(folder / FILE_NAME).step != _last_step(folder):
+        raise UserError(f"Signal {number} stopped a run, which did not save. Please report it.")
+
+
+def _flip_a_bit(words: list[str], folder: Path) -> None:
+    _stop(words, folder, signal.SIGTERM, step=6)
+    contents = bytearray((folder / FILE_NAME).read_bytes())
+    contents[len(contents) // 2] ^= 1
+    (folder / FILE_NAME).write_bytes(contents)
+
+
+def _diverge(words: list[str], folder: Path) -> None:
+    """The resume that follows takes its rate from the checkpoint, which must be as it was."""
+    _stop(words, folder, signal.SIGTERM, step=6)
+    with suppress(UserError):
+        run([*words, "--lr", "100"])
+        raise RuntimeError("A run at a learning rate of 100 ended as if all were well.")
+
+
+def _start_until(words: list[str], folder: Path, step: int) -> psutil.Popen:
+    child = psutil.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while child.poll() is None and _last_step(folder) < step:
         time.sleep(0.005)
     if child.poll():
-        raise UserError(f"A resumed run failed by itself: {subprocess.list2cmdline(words)}")
+        raise UserError(f"A resumed run failed by itself: {shlex.join(words)}")
+    return child
+
+
+def _kill(child: psutil.Popen, folder: Path, chance: random.Random, aim_at_save: bool) -> bool:
     victims = [child, *child.children(recursive=True)] if child.poll() is None else []
-    while in_save and child.poll() is None and not (folder / f"{FILE_NAME}.partial").exists():
+    while aim_at_save and child.poll() is None and not _is_saving(folder):
         time.sleep(0.0005)
-    time.sleep(chance.uniform(0, 0.003 if in_save else 0.03))
+    time.sleep(chance.uniform(0, 0.003 if aim_at_save else 0.03))
     landed = child.poll() is None
     for victim in victims:
         with suppress(psutil.NoSuchProcess):
@@ -76,5 +122,27 @@ def _start_and_kill(words: list[str], folder: Path, chance: random.Random, in_sa
     return landed
 
 
-def _without_clock(folder: Path) -> list[dict]:
-    return [line | {"train_seconds": None} for line in read_metrics(folder)]
+def _is_saving(folder: Path) -> bool:
+    """Each of the two checkpoints has at most one folder of shards, so a third is being written."""
+    return (folder / f"{FILE_NAME}.partial").exists() or len(list(folder.glob("shards-*"))) > 2
+
+
+def _last_step(folder: Path) -> int:
+    return max((line["step"] for line in read_metrics(folder)), default=0)
+
+
+def _compare(fault: str, ranks: int, kills: int, in_save: int, *folders: Path) -> dict:
+    same = []
+    for name in (FILE_NAME, BEST):
+        ours, theirs = (load_checkpoint(folder / name).weights for folder in folders)
+        same += [torch.equal(ours[key], theirs[key]) for key in theirs]
+    untimed = {"train_seconds": None, "tokens_per_second": None}
+    logs = [[line | untimed for line in read_metrics(folder)] for folder in folders]
+    return {
+        "fault": fault,
+        "ranks": ranks,
+        "kills": kills,
+        "kills_during_a_save": in_save,
+        "same_weights": all(same),
+        "same_metrics": logs[0] == logs[1],
+    }

@@ -18,8 +18,10 @@ from common.support.storage import write_text
 
 from .launch import DDP, TIMING_ONLY, TUNED, Timings, progress, table, train
 
-# How far a rung's losses may lie from the baseline's, as a share of them. Rounding explains this.
-TOLERANCE = {"fp32": 1e-4, "tf32": 2e-3, "fp16": 5e-3, "bf16": 5e-3, "fp8": 2e-2}
+# How far a rung's losses may lie from the baseline's, as a share of them. About ten times the
+# gaps that rounding made on a CPU. TF32 and fp16 have never been measured, and are given bf16's.
+TOLERANCE = {"fp32": 2e-6, "tf32": 2e-4, "fp16": 2e-4, "bf16": 2e-4, "fp8": 1e-3}
+TOLERANCE_STEPS = 6  # later, the runs' rounding errors have grown apart
 Flags = dict[str, object]
 
 
@@ -152,7 +154,8 @@ def judge(rung: Rung, baseline: Rung, reference: list[float]) -> dict:
     if rung.blocked:
         return result | {"skipped": rung.blocked}
     timings, below = rung.timings, (rung.below or rung).timings
-    gap = max(abs(ours / theirs - 1) for ours, theirs in zip(rung.losses, reference, strict=True))
+    pairs = list(zip(rung.losses, reference, strict=True))[:TOLERANCE_STEPS]
+    gap = max(abs(ours / theirs - 1) for ours, theirs in pairs)
     apart = timings.spread[0] > below.spread[1] or timings.spread[1] < below.spread[0]
     return {
         **result,

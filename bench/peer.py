@@ -8,6 +8,7 @@ import json
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,8 +19,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from common.config import ModelConfig
 from common.formats.book_format import book_config
-from common.kernels.onednn import OneDNNLinear
-from common.measure.memory import peak_bytes, reuse_freed_memory
+from common.kernels.allocator import reuse_freed_memory
+from common.kernels.onednn import onednn_linear
+from common.measure.memory import peak_bytes
 from common.measure.timing import now
 from common.precision import choose_precision, detect_hardware
 from common.support.errors import clear_errors
@@ -79,7 +81,7 @@ def time_peer(job: Job) -> dict:
     model = build_peer(job.peer, cfg).to(device, torch.bfloat16 if pure_bf16 else torch.float32)
     for layer in model.modules() if job.onednn else ():
         if type(layer) is nn.Linear:
-            layer.__class__ = OneDNNLinear
+            vars(layer)["forward"] = partial(onednn_linear, layer)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4, weight_decay=0.1, fused=True)
     scaler = torch.amp.GradScaler(device.type, enabled=precision.loss_scaling)
     loss_of = loss_function(model, job)
@@ -112,6 +114,10 @@ def time_peer(job: Job) -> dict:
     }
 
 
+def main() -> None:
+    print(json.dumps(time_peer(Job(**json.loads(sys.argv[1])))))
+
+
 if __name__ == "__main__":
     with clear_errors():
-        print(json.dumps(time_peer(Job(**json.loads(sys.argv[1])))))
+        main()

@@ -1,22 +1,26 @@
 """Tokens a second of 01 beside the peers: same shape, batch, dropout, precision and threads."""
 
 import json
-import sys
+import math
+import statistics
 from argparse import Namespace
 from dataclasses import asdict, replace
 from importlib.util import find_spec
+from itertools import islice, product
 
 import torch
 
 from common.config import PRESETS, ModelConfig
-from common.measure.flops import flops_per_token
+from common.measure.flops import flops_per_token, known_peak
 from common.measure.memory import gigabytes
 from common.measure.probe import matmul_in, matmul_rate
 from common.precision import Precision
 from common.run.speedups import COMPILE_FROM_FLOPS, default_speedups
 from common.support.errors import UserError
+from common.support.storage import cache_folder, write_text
+from common.text.tokenizer import load_tokenizer
 
-from .launch import ROOT, TIMING_ONLY, TUNED, Timings, progress, run, table, train
+from .launch import ROOT, TIMING_ONLY, TUNED, Timings, command, progress, run, table, train
 from .peer import Job
 
 OURS = "gptspeed 01"
@@ -66,11 +70,16 @@ def compare(
     cfg = ModelConfig(50257, *shape, drop_rate=dropout)
     base = Job("book", "eager", asdict(cfg), batch, steps, str(device), precision.name)
     jobs = peer_jobs(base, precision)
+    if getattr(args, "quick", False) and not args.peers:
+        own = "book, pure bf16, compiled"  # where the card can; else the book's model as it is
+        jobs = {n: jobs[n] for n in (own if own in jobs else "book, eager", "transformers, eager")}
     jobs = {n: job for n, job in jobs.items() if not args.peers or any(p in n for p in args.peers)}
     flags = [*TIMING_ONLY, "--preset", preset, "--dropout", dropout, "--steps", steps]
     flags += ["--batch-size", batch, "--micro-batch-size", batch]
     flags += ["--device", device, "--precision", precision.name]
     flags += ["--compile"] if default_speedups(precision, COMPILE_FROM_FLOPS).compile else []
+    flags += ["--no-onednn"] if getattr(args, "no_onednn", False) else []
+    flags += ["--tokenizer", _stand_in_tokenizer()] if getattr(args, "quick", False) else []
 
     timings = {name: Timings() for name in (OURS, *jobs)}
     failures: dict[str, str] = {}
@@ -84,7 +93,7 @@ def compare(
                 continue
             try:
                 job = json.dumps(asdict(jobs[name][1]))
-                output = run([sys.executable, ROOT / "bench" / "peer.py", job])
+                output = run([*command(ROOT / "bench" / "peer.py"), job])
                 timings[name].add(json.loads(output.splitlines()[-1]))
             except UserError as error:
                 failures[name] = str(error)
@@ -101,12 +110,18 @@ def compare(
         "preset": preset,
         "batch_size": batch,
         "dropout": dropout,
+        "precision": precision.name,
+        "flops_per_token": flops_per_token(cfg, cfg.context_length),
+        "peak_flops_per_second": known_peak(precision) or max(limits.values()),
         "timings": {name: timing.as_json() for name, timing in finished.items()},
         "failures": failures,
         "against": {
             group: {
                 "peer": name,
                 "speed": ours.median / finished[name].median,
+                "by_round": [
+                    a / b for a, b in zip(ours.medians, finished[name].medians, strict=True)
+                ],
                 "memory": ours.peak_memory_bytes / finished[name].peak_memory_bytes,
             }
             for group, name in fastest.items()
@@ -114,21 +129,56 @@ def compare(
         "model_flops_per_second": ours.median * flops_per_token(cfg, cfg.context_length),
         "matmul_flops_per_second": limits,
     }
-    print(_describe(result, finished), flush=True)
+    result["report"] = _describe(result, finished)
+    print(result["report"], flush=True)
     return result
+
+
+def _stand_in_tokenizer() -> str:
+    """GPT-2's number of tokens, without its download. Which they are makes no step faster."""
+    folder, vocab = cache_folder("benchmark-tokenizer-v1"), dict(load_tokenizer("bytes").vocab)
+    letters = [letter for letter in vocab if len(letter) == 1]
+    pairs = list(islice(product(letters, letters), 50257 - len(vocab)))
+    vocab |= {a + b: token for token, (a, b) in enumerate(pairs, start=len(vocab))}
+    write_text(folder / "vocab.json", json.dumps(vocab))
+    write_text(folder / "merges.txt", "\n".join(["#version: 0.2", *map(" ".join, pairs)]))
+    return str(folder)
+
+
+def _with_error(ratios: list[float]) -> str:
+    if len(ratios) < 2:
+        return ""
+    error = statistics.stdev(ratios) / math.sqrt(len(ratios))
+    return (
+        f" (round by round {statistics.fmean(ratios):.2f}x, with a standard error of {error:.2f})"
+    )
 
 
 def _describe(result: dict, timings: dict[str, Timings]) -> str:
     rows = [
-        (name, timing.speed_text(), gigabytes(timing.peak_memory_bytes))
+        (
+            name,
+            timing.speed_text(),
+            f"{timing.median * result['flops_per_token'] / result['peak_flops_per_second']:.0%}",
+            gigabytes(timing.peak_memory_bytes),
+        )
         for name, timing in timings.items()
     ]
-    lines = ["", "{preset}, batch {batch_size}, dropout {dropout}".format(**result), ""]
-    lines += [table(("Contestant", "Tokens/s (range of rounds)", "Peak memory"), rows), ""]
+    lines = [
+        "",
+        "{preset}, batch {batch_size}, dropout {dropout}, {precision}".format(**result),
+        "",
+    ]
+    lines += [table(("Contestant", "Tokens/s (range of rounds)", "MFU", "Peak memory"), rows), ""]
+    lines += [
+        f"MFU is of {result['peak_flops_per_second'] / 1e12:.3g} TFLOP/s: "
+        "the card's peak if it is known, else the best matmul seen."
+    ]
     lines += [f"{name} did not run: {why}" for name, why in result["failures"].items()]
     lines += [
         f"Against the fastest peer {group} ({ratio['peer']}): "
-        f"{ratio['speed']:.2f}x the speed in {ratio['memory']:.2f}x the memory"
+        f"{ratio['speed']:.2f}x the speed{_with_error(ratio['by_round'])} "
+        f"in {ratio['memory']:.2f}x the memory"
         for group, ratio in result["against"].items()
     ]
     achieved = result["model_flops_per_second"]

@@ -74,13 +74,12 @@ class Recipe:
     dropout: float
     lr: float | None  # None means the preset's
     beta1: float = 0.9
-    momentum: float = 0.95  # Muon's
 
 
 RECIPES = {
     "book": Recipe(False, False, True, beta2=0.999, clip=0.0, dropout=0.1, lr=5e-4),
     "tuned": Recipe(True, True, False, beta2=0.95, clip=1.0, dropout=0.0, lr=None),
-    "modern": Recipe(True, True, False, 0.95, 1.0, 0.0, None, beta1=0.8, momentum=0.85),
+    "modern": Recipe(True, True, False, beta2=0.95, clip=1.0, dropout=0.0, lr=None, beta1=0.8),
 }
 
 

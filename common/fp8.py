@@ -128,7 +128,8 @@ class _Float8Matmul(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x8, w8 = ScaledTensor(*ctx.saved_tensors[:3]), ScaledTensor(*ctx.saved_tensors[3:])
+        saved = ctx.saved_tensors  # under recomputation, they can be fetched only once
+        x8, w8 = ScaledTensor(*saved[:3]), ScaledTensor(*saved[3:])
         grad8 = ScaledTensor.quantize(grad, ctx.e5m2)
         grad_x = scaled_matmul(grad8, w8, ctx.x_dtype, ctx.native)
         grad_weight = scaled_matmul(grad8.t(), x8, torch.float32, ctx.native)

@@ -43,11 +43,10 @@ class Muon(torch.optim.AdamW):
         self,
         groups: Iterable,
         dtype: torch.dtype = torch.float32,
-        momentum: float = MOMENTUM,
         **adamw_options: Any,
     ) -> None:
         super().__init__(groups, **adamw_options)
-        self.dtype, self.momentum, self.fewest_in_stack = dtype, momentum, 1
+        self.dtype, self.fewest_in_stack = dtype, 1
         if not any("muon" in group for group in self.param_groups):
             for group in self.param_groups:
                 group["muon"] = True
@@ -83,8 +82,8 @@ class Muon(torch.optim.AdamW):
             state = self.state[weight]
             if not state:  # AdamW's loader expects a "step" in every state
                 state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
-            state["momentum"].lerp_(gradient, (1 - self.momentum) * go)
-            directions.append(gradient.lerp(state["momentum"], self.momentum))  # Nesterov's
+            state["momentum"].lerp_(gradient, (1 - MOMENTUM) * go)
+            directions.append(gradient.lerp(state["momentum"], MOMENTUM))  # Nesterov's
         size = lr * UPDATE_RMS * math.sqrt(max(weights[0].shape))
         for weight, update in zip(weights, self.orthogonalize_each(directions), strict=True):
             weight.mul_(1 - lr * weight_decay * go)

@@ -65,4 +65,4 @@ def build_optimizer(model: nn.Module, cfg: RunConfig, precision: Precision) -> t
     if cfg.optimizer == "adamw":
         return torch.optim.AdamW(groups, **options)
     in_bf16 = precision.dtype == torch.bfloat16 and not precision.emulated
-    return Muon(groups, torch.bfloat16 if in_bf16 else torch.float32, recipe.momentum, **options)
+    return Muon(groups, torch.bfloat16 if in_bf16 else torch.float32, **options)

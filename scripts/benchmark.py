@@ -13,21 +13,32 @@ from common.support.errors import UserError, clear_errors
 from common.support.storage import write_text
 
 PARTS = ("throughput", "sampling", "quality", "precisions", "tokenising", "faults")
+MORE_PARTS = ("race", "scoring", "sharding")
 
 
 def build_parser() -> Parser:
     parser = Parser(__doc__)
     add = parser.add_argument_group("general").add_argument
-    add("--parts", nargs="+", choices=PARTS, help="(default: the first two; with --data, three)")
+    add("--quick", action="store_true", help="124m beside two peers, as a table to send us")
+    add(
+        "--parts",
+        nargs="+",
+        choices=PARTS + MORE_PARTS,
+        help="(default: the first two; with --data, three)",
+    )
     add("--data", nargs="+", action="extend", metavar="PATH", help="(default: built-in corpus)")
     add("--out", type=Path, metavar="FILE", help="for the JSON (default: a new file under runs/)")
     add = parser.add_argument_group("throughput").add_argument
-    add("--preset", nargs="+", choices=PRESETS, default=["small", "124m"], help="model sizes")
-    add("--dropout", nargs="+", type=non_negative, default=[0.0, 0.1], help="dropout rates")
+    add("--preset", nargs="+", choices=PRESETS, help="model sizes (default: small 124m)")
+    add("--dropout", nargs="+", type=non_negative, help="dropout rates (default: 0 0.1)")
     add("--batch-size", type=whole(1), help="(default: 8; off a GPU, 1 from 124m up)")
     add("--steps", type=whole(2), help="in each run (default: 100 on a GPU, else 3 or 4)")
-    add("--rounds", type=whole(1), default=3, help="runs of each contestant, taken in turns")
+    add("--rounds", type=whole(1), help="runs of each contestant, in turns (default: 6)")
     add("--peers", nargs="+", metavar="WORDS", help="only those so named (default: all)")
+    add("--no-onednn", action="store_true", help="keep 01 to torch's default matmuls")
+    add = parser.add_argument_group("race and scoring").add_argument
+    add("--budgets", nargs="+", type=positive, default=[0.1, 1.0, 3.0], help="in units of T")
+    add("--task", choices=("lambada", "hellaswag"), default="lambada", help="its file is --data")
     add = parser.add_argument_group("quality").add_argument
     add("--seeds", type=whole(1), default=3, help="runs of each recipe")
     add("--book-steps", type=whole(1), default=400, help="the steps of 00 that set the target")
@@ -41,26 +52,41 @@ def build_parser() -> Parser:
 
 def main() -> None:
     args = build_parser().parse_args()
-    parts = args.parts or PARTS[: 3 if args.data else 2]
+    parts = args.parts or PARTS[: 1 if args.quick else 3 if args.data else 2]
+    args.preset = args.preset or (["124m"] if args.quick else ["small", "124m"])
+    args.dropout = args.dropout or ([0.0] if args.quick else [0.0, 0.1])
+    args.rounds = args.rounds or (1 if args.quick else 6)
     out = args.out or Path("runs", time.strftime("%Y%m%d-%H%M%S-benchmark.json"))
     out.parent.mkdir(parents=True, exist_ok=True)
 
     # torch loads only now, so that --help and a wrong flag answer at once.
-    from bench import curves, faults, quality, sampling, throughput, tokenising
+    from bench import (
+        curves,
+        faults,
+        quality,
+        race,
+        sampling,
+        scoring,
+        sharding,
+        throughput,
+        tokenising,
+    )
     from common.precision import choose_precision, detect_hardware, select_device
     from common.run.report import versions
 
     device, _ = select_device(args.device)
-    # On a CPU the peers are compared in fp32, which every CPU has.
-    request = "fp32" if args.precision == "auto" and device.type == "cpu" else args.precision
-    precision = choose_precision(detect_hardware(device), request)
+    chosen = choose_precision(detect_hardware(device), args.precision)
+    # A CPU is compared in fp32, which every CPU has, and also in what `auto` picks for it.
+    in_fp32 = args.precision == "auto" and device.type == "cpu" and chosen.name != "fp32"
+    precision = choose_precision(chosen.hardware, "fp32") if in_fp32 else chosen
     precision.apply()
-    if {"throughput", "sampling"} & set(parts):
+    if {"throughput", "sampling", "scoring"} & set(parts):
         throughput.require_peers()
         print(precision.describe(), flush=True)
     measurements = {
         "throughput": lambda: [
-            throughput.compare(preset, dropout, args, precision, device)
+            throughput.compare(preset, dropout, args, each, device)
+            for each in dict.fromkeys((precision, chosen))
             for dropout in args.dropout
             for preset in args.preset
         ],
@@ -68,6 +94,9 @@ def main() -> None:
         "quality": lambda: quality.time_to_quality(args),
         "precisions": lambda: curves.compare_precisions(args, out.with_suffix(".png")),
         "tokenising": lambda: tokenising.measure_tokenising(args.megabytes, args.data),
+        "race": lambda: race.race(args, device),
+        "scoring": lambda: scoring.compare_scoring(args, precision, device),
+        "sharding": lambda: sharding.compare_sharding(args, device),
         "faults": lambda: faults.fault_runs(args.kills),
     }
     results: dict = {"versions": versions(), "hardware": vars(precision.hardware)}
@@ -75,6 +104,11 @@ def main() -> None:
         results[part] = measurements[part]()
         write_text(out, json.dumps(results, indent=1))
     print(f"\nWritten: {out}")
+    if args.quick and "throughput" in results:
+        about = ", ".join(f"{name} {version}" for name, version in versions().items())
+        tables = "\n".join(result["report"] for result in results["throughput"])
+        write_text(out.with_suffix(".md"), f"{precision.hardware.name}; {about}\n{tables}\n")
+        print(f"Written: {out.with_suffix('.md')}, the table to send us")
     if not all(run["same_weights"] and run["same_metrics"] for run in results.get("faults", ())):
         raise UserError("A resumed run ended differently from the unbroken one. Please report it.")
 

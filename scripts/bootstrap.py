@@ -6,6 +6,8 @@ python scripts/bootstrap.py test [ARGS]     runs pytest
 
 import hashlib
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -25,12 +27,44 @@ def install(name: str, *options: str) -> None:
         return
     print(f"Installing {name} into {VENV}. This happens once.", file=sys.stderr, flush=True)
     pip = [str(PYTHON), "-m", "pip", "install", "-r", str(requirements), "-c", str(pins), *options]
-    if subprocess.call(pip, stdout=sys.stderr):
+    status, output = run_quietly([*pip, *cuda_index()])
+    if status:
         sys.exit(
-            "error: pip could not install the packages (see above). Check the network and the "
-            "free disk space, and that torch has a build for this Python; then run this again."
+            f"{output}\nerror: pip could not install the packages (see above). Check the network "
+            "and the free disk space, and that torch has a build for this Python; then run this "
+            "again."
         )
     stamp.write_text(wanted, encoding="ascii")
+
+
+def run_quietly(command: list[str]) -> tuple[int, str]:
+    """Show only what pip is busy with, on one line. Returns its status and all that it said."""
+    lines, live = [], sys.stderr.isatty()
+    pipes: dict = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, text=True, errors="replace", **pipes) as pip:
+        for line in pip.stdout or ():
+            lines.append(line)
+            brief = " ".join(line.split())[:70]
+            if live and brief.startswith(("Collecting", "Downloading", "Installing")):
+                print(f"\r  {brief:<70}", end="", file=sys.stderr, flush=True)
+            elif brief.startswith("Installing"):
+                print("  Downloaded; unpacking.", file=sys.stderr, flush=True)
+    if live:
+        print(f"\r{'':<72}\r", end="", file=sys.stderr)
+    return pip.returncode, "".join(lines)
+
+
+def cuda_index() -> list[str]:
+    """PyPI's torch for Windows has no CUDA. Beside an NVIDIA card, take PyTorch's own build."""
+    if os.name != "nt" or not shutil.which("nvidia-smi"):
+        return []
+    status, answer = run_quietly(["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"])
+    capabilities = [float(number) for number in re.findall(r"^\d+\.\d+", answer, re.MULTILINE)]
+    recent = not status and min(capabilities, default=0) >= 7.5  # CUDA 13 has dropped the others
+    return [
+        "--extra-index-url",
+        f"https://download.pytorch.org/whl/{'cu130' if recent else 'cu126'}",
+    ]
 
 
 def make_venv() -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from common.config import PRESETS
-from common.run.arguments import Parser, add_device_options, whole
+from common.run.arguments import Parser, add_device_options, positive, whole
 from common.support.errors import clear_errors
 
 
@@ -22,16 +22,24 @@ def main() -> None:
     add("--ranks", type=whole(2), nargs="+", default=(), metavar="N", help="add DDP rows")
     add("--skip", nargs="+", default=(), metavar="WORD", help="leave out the rungs so named")
     add("--out", type=Path, metavar="DIR", help="for JSON and chart (default: new, under runs/)")
+    add = parser.add_argument_group("the second flight").add_argument
+    add("--learning", action="store_true", help="climb to the modern recipe, in equal time")
+    add("--minutes", type=positive, default=1.0, help="of training on each of those rungs")
+    add("--data", nargs="+", action="extend", metavar="PATH", help="(default: built-in corpus)")
     add_device_options(parser, ("auto", "fp32", "bf16", "fp16"))
     args = parser.parse_args()
     args.out = args.out or Path("runs", time.strftime("%Y%m%d-%H%M%S-ladder"))
 
     # torch loads only now, so that --help and a wrong flag answer at once.
     from bench.ladder import climb_ladder
+    from bench.learning import climb_learning
     from common.precision import detect_hardware, select_device
 
     device, _ = select_device(args.device)
-    climb_ladder(detect_hardware(device), device, args)
+    if args.learning:
+        climb_learning(detect_hardware(device), args)
+    else:
+        climb_ladder(detect_hardware(device), device, args)
 
 
 if __name__ == "__main__":

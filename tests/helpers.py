@@ -2,33 +2,39 @@
 
 import contextlib
 import io
+import json
 import os
 import random
 import runpy
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
-from bench.launch import DDP, ORIG, ROOT, TUNED, command
+from bench.launch import DDP, FSDP, ORIG, ROOT, TUNED, command
 from common.config import ModelConfig
+from common.formats.architectures import ARCHITECTURES, model_with
 from common.formats.checkpoint import load_checkpoint
 from common.formats.metrics import read_metrics
-from common.model import GPTModel
+from common.kernels.apply import apply_speedups
 from common.precision import PrecisionError, choose_precision, detect_hardware, select_device
+from common.run.inference import INFERENCE
+from common.run.runlog import Run
 
-__all__ = ["DDP", "ORIG", "ROOT", "TUNED", "command"]
+__all__ = ["DDP", "FSDP", "ORIG", "ROOT", "TUNED", "command"]
 
 SCRIPTS = ROOT / "scripts"
 CPU = torch.device("cpu")
 SMALL = ModelConfig(vocab_size=257, context_length=16, emb_dim=32, n_heads=2, n_layers=2)
+QWEN = replace(SMALL, arch="qwen3")
 BRIEF = ["--device", "cpu", "--precision", "fp32", "--eval-tokens", 128, "--sample-tokens", 0]
 QUICK = [*BRIEF, "--tokenizer", "bytes", "--context-length", 16, "--batch-size", 4]
+SLIGHT = [*QUICK, "--n-layers", 2, "--emb-dim", 32, "--n-heads", 2]
 posix_only = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals and limits")
 
 
@@ -93,12 +99,36 @@ def spawn(script, *flags, ranks=1, **options):
     return finish(start([*command(script, ranks), *flags], **options))
 
 
+def as_json(commands):
+    return json.dumps([[str(word) for word in words] for words in commands])
+
+
+def spawn_all(*commands, ranks):
+    return spawn(ROOT / "tests" / "several.py", as_json(commands), ranks=ranks)
+
+
+def on_stand_in(card, *commands, **options):
+    return spawn(ROOT / "tests" / "stand_in.py", card, as_json(commands), **options)
+
+
 def wait_for_step(folder, step, process):
     deadline = time.monotonic() + 180
     while len(losses(folder)) < step:
         assert process.poll() is None, finish(process)
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def crash_after(step, script, *flags):
+    end_step = Run.end_step
+
+    def crashing(run, *values):
+        end_step(run, *values)
+        if run.step == step:
+            sys.exit(9)
+
+    with mock.patch.object(Run, "end_step", crashing):
+        assert call(script, *flags).code == 9
 
 
 def losses(folder, kind="train_loss"):
@@ -112,7 +142,10 @@ def saved(folder):
 def assert_same_run(a, b):
     ours, theirs = saved(a).weights, saved(b).weights
     assert all(torch.equal(ours[name], theirs[name]) for name in theirs)
-    logs = [[line | {"train_seconds": 0} for line in read_metrics(Path(f))] for f in (a, b)]
+    logs = [
+        [line | {"train_seconds": 0, "tokens_per_second": 0} for line in read_metrics(Path(f))]
+        for f in (a, b)
+    ]
     assert logs[0] == logs[1]
 
 
@@ -124,7 +157,15 @@ def write_story(path="story.txt", words=400, seed=0):
 
 def random_weights(cfg=SMALL):
     """No gain is 1 and no bias is 0, so that a swapped or dropped tensor shows."""
-    return {k: v + 0.1 * torch.randn_like(v) for k, v in GPTModel(cfg).weights().items()}
+    return {
+        k: v + 0.1 * torch.randn_like(v) for k, v in ARCHITECTURES[cfg.arch](cfg).weights().items()
+    }
+
+
+def sped_up(cfg, weights, speedups=INFERENCE, precision=None):
+    model = model_with(cfg, weights)
+    apply_speedups(model, speedups, precision)
+    return model
 
 
 def on_cpu(name):

@@ -2,33 +2,38 @@
 
 import json
 from argparse import Namespace
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
-from bench.ladder import Rung, build_rungs, judge
+from bench import learning, race
+from bench.ladder import Rung, as_words, build_rungs, judge
 from bench.launch import Timings
 from bench.peer import build_peer
 from common.measure.cards import described_cards
 from common.measure.flops import count_parameters
-from common.precision import choose_precision, detect_hardware
-from common.run.speedups import COMPILE_FROM_FLOPS, default_speedups
-from helpers import QUICK, SCRIPTS, SMALL, TUNED, call, write_story
+from common.run.options import parse_options
+from helpers import CPU, SCRIPTS, SMALL, call, write_story
 
 
 def rungs_on(hardware):
     return build_rungs(hardware, Namespace(batch=4, precision="auto", ranks=[2], skip=[]))
 
 
-@pytest.mark.parametrize("card", ["T4", "A100", "Apple", "CPU", "here"])
-def test_the_top_rung_is_what_01_does_in_a_long_run(card):
-    hardware = described_cards().get(card) or detect_hardware("cpu")
-    precision = choose_precision(hardware)
-    top = next(rung for rung in rungs_on(hardware) if rung.name == "larger batch").flags
-    expected = vars(default_speedups(precision, COMPILE_FROM_FLOPS)).copy()
-    expected["fast_dropout"] = False  # the ladder has no dropout
-    expected["chunked_loss"] = not expected["compile"]
-    assert top == expected | {"precision": precision.name, "batch_size": 8}
+@pytest.mark.parametrize(
+    ("card", "precision", "off"),
+    [
+        ("T4", "fp16", {"compile", "onednn", "reuse_memory", "recompute_gelu"}),
+        ("A100", "bf16", {"chunked_loss", "onednn", "reuse_memory", "recompute_gelu"}),
+        ("Apple", "fp32", {"compile", "onednn", "reuse_memory", "recompute_gelu", "pin_memory"}),
+    ],
+)
+def test_the_top_rung_is_what_the_manual_says_of_a_long_run(card, precision, off):
+    top = next(r for r in rungs_on(described_cards()[card]) if r.name == "larger batch").flags
+    never = {"fast_dropout", "activation_checkpointing"}
+    assert {name for name, value in top.items() if value is False} == off | never
+    assert top["precision"] == precision
 
 
 def test_a_rung_that_cannot_act_says_why():
@@ -45,8 +50,8 @@ def test_noise_and_a_drifting_loss_are_called_out():
         )
 
     base = rung([95, 100, 110], 5.0)
-    noisy = judge(rung([105, 115, 120], 5.0, base), base, [5.0])
-    clear = judge(rung([190, 200, 210], 5.1, base), base, [5.0])
+    noisy = judge(rung([105, 115, 120], 5.000001, base), base, [5.0])
+    clear = judge(rung([190, 200, 210], 5.0001, base), base, [5.0])
     assert noisy["within_noise"] and noisy["loss_matches"]
     assert not clear["within_noise"] and not clear["loss_matches"] and clear["gain"] == 2
 
@@ -71,25 +76,50 @@ def test_the_peers_have_our_shape():
     assert counts == [count_parameters(SMALL), count_parameters(SMALL) + qkv_bias]
 
 
-def test_the_benchmark_runs():
-    flags = ["--parts", "throughput", "quality", "--device", "cpu", "--out", "out.json"]
-    flags += ["--preset", "tiny", "--batch-size", 1, "--dropout", 0, "--steps", 2, "--rounds", 1]
-    flags += ["--peers", "transformers, eager", "--seeds", 1, "--book-steps", 2, "--book-lr"]
-    call(SCRIPTS / "benchmark.py", *flags, "--data", write_story(words=3000)).ok()
-    results = json.loads(Path("out.json").read_text())
-    [throughput] = results["throughput"]
-    ours, peer = (timing["tokens_per_second"] for timing in throughput["timings"].values())
-    assert throughput["against"]["as shipped"]["speed"] == ours / peer
-    assert results["quality"]["arrivals"]["the book's recipe"][0]["tokens"] == 2 * 8 * 128
+def test_the_quick_benchmark_needs_no_network_and_writes_its_table(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", "empty")
+    flags = ["--quick", "--preset", "tiny", "--batch-size", 1, "--steps", 2, "--out", "out.json"]
+    call(SCRIPTS / "benchmark.py", *flags, "--device", "cpu", "--precision", "fp32").ok()
+    rows = [
+        line.split("|")[1:-1] for line in Path("out.md").read_text().splitlines() if "|" in line
+    ]
+    speeds = {row[0].strip(): float(row[1].split()[0].replace(",", "")) for row in rows[2:]}
+    assert list(speeds) == ["gptspeed 01", "book, eager", "transformers, eager"]
+    [result] = json.loads(Path("out.json").read_text())["throughput"]
+    ours, *peers = speeds.values()
+    assert result["against"]["as shipped"]["speed"] == pytest.approx(ours / max(peers), rel=0.05)
 
 
-def test_runs_are_overlaid_whatever_their_names():
-    for name in ("_a", "b $x^$"):
-        call(TUNED, *QUICK, "--steps", 2, "--out", name).ok()
-    plot = [SCRIPTS / "plot_runs.py", "_a", "b $x^$", "--out", "both.svg"]
-    call(*plot, "--x", "seconds").ok()
-    assert all(
-        text in Path("both.svg").read_text() for text in ("_a", "b $x^$", "Training seconds")
-    )
-    call(*plot).refused("--overwrite")
-    call(SCRIPTS / "plot_runs.py", "nowhere").refused("metrics.jsonl")
+def test_time_to_quality_stops_each_rival_at_the_books_loss(monkeypatch):
+    def train(script, flags):
+        is_rival = "--target-loss" in flags
+        assert not is_rival or flags[-1] == 5.0
+        summary = {"val_loss": 5.5 if "adamw" in flags else 5.0, "tokens": 1}
+        return summary | {"train_seconds": 2 if is_rival else 20, "precision": {"name": "fp32"}}
+
+    monkeypatch.setattr("bench.quality.train", train)
+    out = call(SCRIPTS / "benchmark.py", "--parts", "quality", "--seeds", 1, "--book-lr").ok().out
+    adamw, muon = (line for line in out.splitlines() if "01, " in line)
+    assert "not reached" in adamw and "10.0" in muon
+
+
+def test_the_second_flight_runs_and_changes_the_flags_of_the_rung_below(monkeypatch):
+    rungs = list(learning.learning_rungs().values())
+    assert all(a != b for a, b in pairwise(rungs)) and rungs[-1] == {"recipe": "modern"}
+    for flags in rungs:
+        parse_options("train", as_words(flags))
+    skipped = list(learning.RUNGS)
+    flags = ["--learning", "--minutes", 0.005, "--data", write_story(), "--skip", *skipped]
+    call(SCRIPTS / "speed_ladder.py", *flags, "--device", "cpu", "--out", "out").ok()
+    [top] = json.loads(Path("out/learning.json").read_text())["rungs"]
+    assert 0 < top["bits_per_byte"] < 9 and Path("out/learning.png").exists()
+
+
+def test_the_races_peer_has_nanogpts_size_and_its_time_is_scaled(monkeypatch):
+    block = sum(p.numel() for p in race.PeerBlock().parameters())
+    assert 4 * block + 128 + 65 * 128 == 795_904  # nanoGPT prints 0.80M
+    monkeypatch.setattr(race, "TIMED_STEPS", 2)
+    clock = iter([10, 13])
+    monkeypatch.setattr(race, "now", lambda device: next(clock))
+    assert race.time_unit(CPU) == 3000

@@ -5,9 +5,10 @@ import json
 import pytest
 import torch
 
-from common import diagnosis, probe
+from common.measure import probe
 from common.measure.cards import described_cards
 from common.measure.probe import MANTISSA_BITS, mantissa_bits, matmul_in
+from common.run import diagnosis
 from helpers import CPU, QUICK, SCRIPTS, TUNED, call, on_cpu, working_device
 
 CHECK = SCRIPTS / "check_precision.py"
@@ -58,9 +59,11 @@ def test_a_sound_step_passes_at_every_precision(name):
 
 def test_a_silently_wrong_kernel_exits_non_zero(monkeypatch):
     attention = torch.nn.functional.scaled_dot_product_attention
-    monkeypatch.setattr(
-        torch.nn.functional, "scaled_dot_product_attention", lambda *qkv, **_: attention(*qkv)
-    )
+
+    def wrong_in_training(*qkv, **options):
+        return attention(*qkv, **{} if qkv[0].requires_grad else options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", wrong_in_training)
     result = call(CHECK, "--device", "cpu", "--precision", "fp32")
     assert "MISMATCH" in result.refused("does not compute").out
 

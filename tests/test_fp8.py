@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
-from common import fp8_linear
 from common.fp8 import (
     PLAIN_DTYPES,
     SCALED_DTYPES,
@@ -22,7 +21,6 @@ from common.fp8 import (
     scaled_matmul,
     widen,
 )
-from common.model import model_from_weights
 from common.precision import detect_hardware
 from helpers import (
     DDP,
@@ -36,6 +34,7 @@ from helpers import (
     relative_error,
     saved,
     spawn,
+    sped_up,
     working_device,
 )
 
@@ -165,7 +164,7 @@ def test_every_native_call_obeys_cudas_shape_and_layout_rules(monkeypatch):
         calls.append(((a.shape, a.stride(), a.dtype), (b.shape, b.stride(), b.dtype), out_dtype))
         return torch.zeros(len(a), b.shape[1], dtype=out_dtype)
 
-    monkeypatch.setattr(fp8_linear.torch, "_scaled_mm", record)
+    monkeypatch.setattr(torch, "_scaled_mm", record)
     run_layer(Float8Linear(nn.Linear(32, 48), True), torch.randn(3, 7, 32), torch.randn(3, 7, 48))
     assert [(a[2], b[2]) for a, b, _ in calls] == [(E4M3, E4M3), (E5M2, E4M3), (E5M2, E4M3)]
     assert [replay(*call).shape for call in calls] == [(32, 48), (32, 32), (48, 32)]
@@ -181,7 +180,7 @@ def test_emulation_multiplies_the_rounded_values_exactly():
 
 def test_layers_that_do_not_fit_are_left_and_reported():
     cfg = replace(SMALL, emb_dim=24)
-    report = describe_fp8(model_from_weights(cfg, random_weights(cfg), precision=on_cpu("fp8")))
+    report = describe_fp8(sped_up(cfg, random_weights(cfg), precision=on_cpu("fp8")))
     assert "0 converted" in report and "8 left, as their widths" in report
 
 

@@ -15,9 +15,8 @@ from common.config import Speedups
 from common.distributed import World
 from common.generate import Sampling, generate_text, generate_tokens, pick_token
 from common.measure.evaluate import evaluate
-from common.model import model_from_weights
 from common.text.tokenizer import load_tokenizer
-from helpers import CPU, QUICK, SCRIPTS, SMALL, TUNED, call, on_cpu, random_weights, spawn
+from helpers import CPU, QUICK, SCRIPTS, SMALL, TUNED, call, on_cpu, random_weights, spawn, sped_up
 
 FP32 = on_cpu("fp32")
 
@@ -26,7 +25,7 @@ FP32 = on_cpu("fp32")
 @pytest.mark.parametrize("prompt_length", [1, 5, 16, 30])
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(1.0, 20, 0.9, seed=3)])
 def test_the_cache_changes_no_token_even_past_the_context(sampling, prompt_length, fused):
-    model = model_from_weights(SMALL, random_weights(), Speedups(fused_attention=fused)).eval()
+    model = sped_up(SMALL, random_weights(), Speedups(fused_attention=fused)).eval()
     arguments = (model, list(range(prompt_length)), 25, sampling, FP32)
     cached = list(generate_tokens(*arguments))
     assert len(cached) == 25 and cached == list(generate_tokens(*arguments, use_cache=False))
@@ -50,7 +49,7 @@ def test_sampling_follows_its_distribution(sampling, expected):
 
 
 def test_padded_rows_are_never_sampled():
-    model = model_from_weights(SMALL, random_weights(), Speedups(pad_vocab=True)).eval()
+    model = sped_up(SMALL, random_weights(), Speedups(pad_vocab=True)).eval()
     model.out_head.weight.data[257:] = 100 * torch.randn(63, 32)
     assert max(generate_tokens(model, [1], 50, Sampling(1.0), FP32)) < 257
 
@@ -78,7 +77,7 @@ def test_the_sample_command():
 
 @pytest.mark.parametrize("length", [2, 16, 17, 18, 49, 100])
 def test_each_token_but_the_first_is_scored_once(length):
-    model = model_from_weights(replace(SMALL, drop_rate=0.5), random_weights())
+    model = sped_up(replace(SMALL, drop_rate=0.5), random_weights())
     tokens = torch.randint(257, (length,))
     score = evaluate(model, tokens.numpy().astype(np.uint16), 16, FP32, World(CPU), batch_size=2)
     assert model.training
@@ -92,7 +91,7 @@ def test_each_token_but_the_first_is_scored_once(length):
 def test_a_tie_is_won_by_one_token_only():
     weights = random_weights() | {"out_head.weight": torch.zeros(257, 32)}
     tokens = np.array([5, 0, 1, 0, 2], np.uint16)
-    assert evaluate(model_from_weights(SMALL, weights), tokens, 16, FP32, World(CPU)).correct == 2
+    assert evaluate(sped_up(SMALL, weights), tokens, 16, FP32, World(CPU)).correct == 2
 
 
 def test_counts_are_exact_in_bf16_and_on_two_ranks():

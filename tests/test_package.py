@@ -12,7 +12,22 @@ from pathlib import Path
 import pytest
 
 from common import __version__
-from helpers import QUICK, ROOT, SCRIPTS, finish, losses, start, write_story
+from common.run.launcher import launch_without_torchrun
+from helpers import (
+    DDP,
+    QUICK,
+    ROOT,
+    SCRIPTS,
+    SLIGHT,
+    TUNED,
+    call,
+    finish,
+    losses,
+    start,
+    write_story,
+)
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -42,13 +57,23 @@ def test_the_installed_command_does_every_job(installed):
     gptspeed("train", *QUICK, "--steps", 3, "--out", "one").ok()
     assert "2 rank(s)" in gptspeed("ddp", "-n", 2, *QUICK, "--steps", 3, "--out", "two").ok().out
     assert losses("two") == pytest.approx(losses("one"), abs=1e-4)
-    gptspeed("orig", *QUICK, "--dry-run").ok()
+    gptspeed("fsdp", "-n", 1, *QUICK, "--dry-run").ok()
     assert gptspeed("sample", "--model", "one", "--prompt", "Hi").ok().out.startswith("Hi")
     score = gptspeed("evaluate", "--model", "one", "--data", write_story(), "--json").ok()
     assert json.loads(score.out)["tokens"] == Path("story.txt").stat().st_size - 1
     gptspeed("convert", "--model", "one", "--to", "hf", "--out", "hf").ok()
     gptspeed("plot", "one", "two").ok()
-    assert "fp16" in gptspeed("check-precision", "--simulate", "T4").ok().out
+    shipped = [
+        "--config",
+        "gpt2-124m",
+        "--data",
+        "story.txt",
+        "--val-tokens",
+        9,
+        "--simulate",
+        "T4",
+    ]
+    assert "18,865 steps" in gptspeed("plan", *shipped, "--context-length", 64).ok().out
     gptspeed("ladder", "--device", "cpu", "--tokenizer", "nowhere").refused("vocab.json")
     gptspeed("trian").refused("train")
     assert sorted(package.rglob("*")) == before
@@ -71,7 +96,39 @@ def test_the_library_is_importable_and_typed(installed):
         "tf32: bool = choose_precision(detect_hardware('cpu'), 'fp32').tf32\n"
     )
     finish(start([programs / "python", "use.py"])).ok()
-    assert (package / "common" / "py.typed").exists()
+    assert (package / "py.typed").exists()
+
+
+def test_installed_there_is_one_library_and_no_top_level_common(installed):
+    Path("use.py").write_text("""
+import sys
+path = list(sys.path)
+import gptspeed, gptspeed.bench.launch, gptspeed.common.errors
+assert gptspeed.UserError is gptspeed.common.errors.UserError
+result = gptspeed.train(tokenizer="bytes", context_length=8, dry_run=True, device="cpu")
+assert gptspeed.load(result.folder).generate("Hi", 2).startswith("Hi")
+assert not {"common", "bench", "scripts"} & sys.modules.keys()
+assert not [entry for entry in sys.path if entry.endswith("gptspeed")]
+""")
+    finish(start([installed[0] / "python", "use.py"])).ok()
+
+
+def test_ranks_start_without_torchrun_as_they_must_on_windows():
+    call(TUNED, *SLIGHT, "--steps", 2, "--out", "one").ok()
+    words = [str(word) for word in (DDP, *SLIGHT, "--steps", 2, "--out", "two")]
+    assert launch_without_torchrun(2, words) == 0
+    assert losses("two") == pytest.approx(losses("one"), abs=1e-4)
+
+
+def test_bootstrap_shows_pips_output_only_when_it_fails(monkeypatch, tmp_path, capfd):
+    install = runpy.run_path(str(SCRIPTS / "bootstrap.py"))["install"]
+    monkeypatch.setitem(install.__globals__, "VENV", tmp_path)
+    monkeypatch.setitem(install.__globals__, "PYTHON", sys.executable)
+    Path("pip.py").write_text("import sys; print('chatter'); sys.exit('--fail' in sys.argv)")
+    with pytest.raises(SystemExit, match="chatter"):
+        install("requirements.txt", "--fail")
+    install("requirements.txt")
+    assert "chatter" not in "".join(capfd.readouterr())
 
 
 @pytest.mark.parametrize("system", ["posix", "nt"])
@@ -88,6 +145,8 @@ def test_bootstrap_installs_once_and_passes_arguments_on(system, monkeypatch, tm
         sys.exit(record(command))
 
     fakes = {
+        "run_quietly": lambda command: (record(command), "8.9\n"),
+        "shutil": type("shutil", (), {"which": staticmethod(lambda name: name)}),
         "VENV": tmp_path,
         "PYTHON": python,
         "os": type("os", (), {"name": system, "execv": staticmethod(execv)}),
@@ -103,4 +162,5 @@ def test_bootstrap_installs_once_and_passes_arguments_on(system, monkeypatch, tm
         assert stop.value.code == 0
     assert sum("venv" in command for command in commands) == 1
     assert sum("install" in command for command in commands) == 1
+    assert any(word.endswith("/cu130") for words in commands for word in words) == (system == "nt")
     assert commands[-1][1].endswith("01_opt_single_gpu.py") and commands[-1][3] == "my text.txt"

@@ -4,14 +4,17 @@ import ast
 import contextlib
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from common.config import Speedups
 from common.distributed import backend_for, place_rank
-from common.measure.audit import audit_step
+from common.kernels.onednn import onednn_available
+from common.measure.audit import Audit, audit_step
 from common.measure.flops import count_parameters, flops_per_token, known_peak
+from common.measure.probe import check_loss_scaler
 from common.model import GPTModel
 from common.precision import (
     Hardware,
@@ -21,8 +24,8 @@ from common.precision import (
     select_device,
 )
 from common.run.speedups import COMPILE_FROM_FLOPS, default_speedups
-from common.support.errors import UserError
-from helpers import ROOT, SMALL, on_cpu
+from common.support.errors import UserError, explain
+from helpers import ROOT, SMALL, on_cpu, random_weights, sped_up
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -144,13 +147,42 @@ def test_gpu_defaults(card):
     assert default_speedups(t4).pin_memory and not default_speedups(t4).onednn
 
 
-@pytest.mark.parametrize(
-    ("cpu", "name", "fused"),
-    [("AMD EPYC", "bf16", False), ("AMD EPYC", "fp32", True), ("Intel Xeon", "bf16", True)],
-)
-def test_fused_attention_is_off_only_where_it_measured_slower(cpu, name, fused):
-    precision = choose_precision(Hardware("cpu", cpu, bf16=True), name)
-    assert default_speedups(precision).fused_attention == fused
+@pytest.mark.parametrize("vendor", ["AMD EPYC", "Intel Xeon"])
+def test_kernels_are_chosen_by_timing_and_never_by_name(vendor):
+    hardware = Hardware("cpu", vendor, bf16=True)
+    fp32, bf16 = (choose_precision(hardware, name) for name in ("fp32", "bf16"))
+    assert default_speedups(fp32, gains={"onednn": 2.0}).onednn == onednn_available()
+    assert not default_speedups(fp32, gains={"onednn": 1.1}).onednn
+    assert not default_speedups(bf16, gains={"fused_attention": 0.6}).fused_attention
+    assert default_speedups(bf16, gains={"fused_attention": 0.9}).fused_attention
+
+
+def test_the_audit_counts_the_linear_operators_that_mps_keeps_whole():
+    x, weight, audit = torch.ones(5, 3), torch.ones(7, 3), Audit()
+    with torch.inference_mode(), audit:  # here too, `linear` is not broken up
+        torch.nn.functional.linear(x, weight)
+    backward = mock.Mock(__name__="linear_backward.default")
+    audit.__torch_dispatch__(backward, (), (x, torch.ones(5, 7), weight, [True, True, False]))
+    assert list(audit.flops.values()) == [210, 420]
+
+
+def test_a_scaler_that_steps_despite_an_overflow_is_refused(monkeypatch):
+    check_loss_scaler(on_cpu("fp16"), torch.device("cpu"), fused_optimizer=True)
+    monkeypatch.setattr(torch.amp.GradScaler, "step", lambda _, optimizer: optimizer.step())
+    monkeypatch.setattr(torch.amp.GradScaler, "update", lambda _: None)
+    with pytest.raises(UserError, match="did not skip"):
+        check_loss_scaler(on_cpu("fp16"), torch.device("cpu"), fused_optimizer=False)
+
+
+def test_an_nccl_error_keeps_its_cause_and_names_the_network_settings():
+    text = (
+        "NCCL error in: x.cpp:77, unhandled system error\nLast error:\nsocketStartConnect: refused"
+    )
+    message = explain(torch.distributed.DistBackendError(text))
+    assert all(
+        word in message for word in ("socketStartConnect", "GLOO_SOCKET_IFNAME", "InfiniBand")
+    )
+    assert "--resume" not in message
 
 
 def test_a_peak_is_claimed_only_for_a_known_card_and_dtype(card):
@@ -204,7 +236,7 @@ def test_precision_py_can_be_copied_alone():
 @pytest.mark.parametrize("fast", [False, True])
 @pytest.mark.parametrize("name", ["fp32", "bf16", "fp16"])
 def test_the_audit_counts_every_matmul_in_its_dtype(name, fast):
-    model = GPTModel(SMALL, Speedups(fused_attention=fast, chunked_loss=fast))
+    model = sped_up(SMALL, random_weights(), Speedups(fused_attention=fast, chunked_loss=fast))
     tokens = torch.randint(257, (2, 16))
     audit = audit_step(model, tokens, tokens, on_cpu(name))
     assert audit.shares() == {name: 1.0}

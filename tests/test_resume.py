@@ -14,8 +14,8 @@ import torch
 from bench.faults import fault_run
 from common.formats.metrics import read_metrics, read_summary
 from common.model import GPTModel
-from common.run.runlog import Run
 from helpers import (
+    BRIEF,
     DDP,
     ORIG,
     QUICK,
@@ -24,6 +24,7 @@ from helpers import (
     assert_same_run,
     call,
     command,
+    crash_after,
     finish,
     losses,
     posix_only,
@@ -35,19 +36,6 @@ from helpers import (
 )
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
-
-
-def crash_after(step, script, *flags):
-    end_step = Run.end_step
-
-    def crashing(run, loss):
-        end_step(run, loss)
-        if run.step == step:
-            sys.exit(9)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Run, "end_step", crashing)
-        assert call(script, *flags).code == 9
 
 
 @pytest.mark.parametrize(
@@ -85,11 +73,27 @@ def test_a_finished_run_is_kept_and_can_be_extended():
     assert losses("run")[:2] == losses("copy") and read_summary(Path("run"))["steps"] == 4
 
 
-def test_a_dry_run_does_not_shorten_the_run_that_follows_it():
-    flags = [*QUICK, "--data", write_story(words=40), "--out", "run"]
-    call(TUNED, *flags, "--dry-run").ok()
-    call(TUNED, *flags, "--resume").ok()
-    assert saved("run").step > 1
+def test_a_dry_run_leaves_only_its_flags_to_the_run_that_follows_it():
+    flags = [*QUICK, "--data", write_story(words=40)]
+    call(TUNED, *flags, "--out", "unbroken").ok()
+    call(TUNED, *flags, "--out", "run", "--dry-run").ok()
+    assert "only a dry run" in call(TUNED, "--device", "cpu", "--out", "run", "--resume").ok().out
+    assert_same_run("run", "unbroken")
+
+
+def test_a_run_that_never_saved_starts_again_with_its_own_settings():
+    flags = [*QUICK, "--data", write_story(), "--steps", 4, "--lr", 0.004, "--dropout", 0.1]
+    call(TUNED, *flags, "--out", "unbroken").ok()
+    crash_after(2, TUNED, *flags, "--out", "run")
+    assert "no checkpoint" in call(TUNED, "--device", "cpu", "--out", "run", "--resume").ok().out
+    assert_same_run("run", "unbroken")
+
+
+def test_the_target_loss_is_remembered():
+    flags = [*QUICK, "--steps", 50, "--eval-every", 2, "--save-every", 1, "--target-loss", 4.5]
+    crash_after(1, TUNED, *flags, "--out", "run")
+    call(TUNED, *BRIEF, "--out", "run", "--resume").ok()
+    assert 2 < saved("run").step < 50
 
 
 def test_01_continues_a_run_of_00():
@@ -108,7 +112,7 @@ def test_changes_are_refused_by_name():
     call(TUNED, *flags, "--context-length", 8, "--seed", 1).refused("--context-length", "--seed")
     call(TUNED, *flags, "--tokenizer", "gpt2").refused("--tokenizer was bytes")
     call(TUNED, *flags, "--steps", 1).refused("already at step 2")
-    call(ORIG, *flags).refused("--recipe")
+    call(ORIG, *flags).refused("01_opt_single_gpu.py")
     write_story(seed=1)
     call(TUNED, *flags).refused("data has changed")
     assert before == {path: path.read_bytes() for path in before}
@@ -122,7 +126,7 @@ def test_a_bad_checkpoint_is_named_and_left(damage):
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     if damage == "future":
-        torch.save(torch.load(path, weights_only=True) | {"format_version": 2}, path)
+        torch.save(torch.load(path, weights_only=True) | {"format_version": 3}, path)
     else:
         path.write_bytes({"truncated": data[:9999], "one bit": data, "empty": b""}[damage])
     before = path.read_bytes()
@@ -135,6 +139,23 @@ def test_a_run_folder_of_format_1_still_resumes():
     flags = ["--device", "cpu", "--precision", "fp32", "--data", write_story(), "--resume"]
     call(TUNED, *flags, "--out", "v1/run", "--steps", 4).ok()
     assert losses("v1/run") == pytest.approx(losses("v1/unbroken"), abs=1e-4)
+    assert saved("v1/run").cfg.reader == 1
+
+
+def test_a_run_of_format_1_on_a_raw_csv_keeps_the_tokens_that_it_had():
+    shutil.copytree(ROOT / "tests" / "formats" / "v1" / "csv", "v1")
+    flags = ["--device", "cpu", "--precision", "fp32", "--data", "v1/log.csv", "--resume"]
+    for steps in (3, 4):  # the second time, from a checkpoint of today's format
+        call(TUNED, *flags, "--out", "v1/run", "--steps", steps).ok()
+    assert losses("v1/run") == pytest.approx(losses("v1/unbroken"), abs=1e-4)
+
+
+@pytest.mark.parametrize("run", ["run", "sharded"])
+def test_a_run_folder_of_format_2_still_resumes(run):
+    shutil.copytree(ROOT / "tests" / "formats" / "v2", "v2")
+    flags = ["--device", "cpu", "--precision", "fp32", "--data", write_story(), "--resume"]
+    call(TUNED, *flags, "--out", f"v2/{run}", "--steps", 4).ok()
+    assert losses(f"v2/{run}") == pytest.approx(losses("v2/unbroken"), abs=1e-4)
 
 
 def test_a_non_finite_loss_stops_the_run_and_spares_the_checkpoint():
@@ -147,7 +168,7 @@ def test_a_non_finite_loss_stops_the_run_and_spares_the_checkpoint():
 
 
 def test_the_weights_are_saved_before_the_last_evaluation(monkeypatch):
-    monkeypatch.setattr("common.run.runlog.evaluate", lambda *args: 1 / 0)
+    monkeypatch.setattr("common.run.runlog.evaluate", lambda *args, **kwargs: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         call(TUNED, *QUICK, "--steps", 2, "--eval-every", 0, "--out", "run")
     assert saved("run").step == 2

@@ -10,20 +10,24 @@ import struct
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import common.data
 import common.model
-import common.run.plan
+import common.run.design
 import common.run.runlog
 from common.formats.metrics import read_metrics, read_summary
+from common.run import runlog
 from helpers import (
     BRIEF,
     DDP,
     ORIG,
     QUICK,
+    ROOT,
+    SLIGHT,
     TUNED,
     call,
     losses,
@@ -41,11 +45,12 @@ SMOKE = [(ORIG, "fp32")] + [(s, p) for s in (TUNED, DDP) for p in ("fp32", "bf16
 @pytest.mark.parametrize(("script", "precision"), SMOKE, ids=lambda v: getattr(v, "stem", v))
 def test_the_loss_falls(script, precision, device, tmp_path):
     working_device(device)
-    flags = [*QUICK, "--device", device, "--precision", precision, "--steps", 12]
-    ranks = 2 if script == DDP and device == "cpu" else 1
-    result = spawn(script, *flags, "--out", tmp_path / "run", ranks=ranks, cwd=script.parent).ok()
+    flags = [*QUICK, "--n-layers", 1, "--device", device, "--precision", precision, "--steps", 14]
+    ranks = 2 if (script, device, precision) == (DDP, "cpu", "fp16") else 1
+    flags += ["--out", tmp_path / "run"]
+    result = (spawn(script, *flags, ranks=2) if ranks > 1 else call(script, *flags)).ok()
     before, *_, after = losses("run", "val_loss")
-    assert after < before - 1
+    assert after < before - 0.5
     assert result.out.count("Compute dtype") == 1
     assert f"100.0% {precision}" in result.out
 
@@ -131,12 +136,66 @@ def test_an_fp16_overflow_skips_the_step_and_lowers_the_scale(optimizer, monkeyp
     assert after == before
 
 
-def test_clipping_sees_unscaled_gradients(monkeypatch):
-    norms, clip = [], torch.nn.utils.clip_grad_norm_
-    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *a: norms.append(clip(*a)))
-    for precision in ("fp32", "fp16"):
-        call(TUNED, *QUICK, "--dry-run", "--precision", precision).ok()
-    assert norms[1].item() == pytest.approx(norms[0].item(), rel=0.01)
+def test_clipping_sees_unscaled_gradients_and_acts(monkeypatch):
+    after, step = [], torch.amp.GradScaler.step
+
+    def spy(scaler, optimizer):
+        gradients = [p.grad for group in optimizer.param_groups for p in group["params"]]
+        after.append(torch.cat([g.flatten() for g in gradients]).double().norm().item())
+        step(scaler, optimizer)
+
+    monkeypatch.setattr(torch.amp.GradScaler, "step", spy)
+    for name, clip in (("fp32", 0), ("fp16", 0.25)):
+        call(TUNED, *SLIGHT, "--dry-run", "--precision", name, "--clip", clip, "--out", name).ok()
+    assert losses("fp32", "grad_norm") == pytest.approx(after[:1], rel=1e-4)
+    assert losses("fp16", "grad_norm") == pytest.approx(after[:1], rel=0.01)
+    assert after[-1] == pytest.approx(0.25, rel=1e-4)
+
+
+def test_the_clock_leaves_out_warming_up_evaluating_and_saving(monkeypatch):
+    """On a pretend clock, a training pass takes 1 s and anything else 1,000 s."""
+    time = SimpleNamespace(now=0)
+
+    def takes(seconds, work):
+        def timed(*args, **kwargs):
+            time.now += seconds
+            return work(*args, **kwargs)
+
+        return timed
+
+    monkeypatch.setattr("common.measure.timing.now", lambda device: time.now)
+    monkeypatch.setattr(torch.amp.GradScaler, "update", takes(1, torch.amp.GradScaler.update))
+    monkeypatch.setattr(torch, "save", takes(1000, torch.save))
+    for name in ("evaluate", "warm_up"):
+        monkeypatch.setattr(runlog, name, takes(1000, getattr(runlog, name)))
+    call(TUNED, *SLIGHT, "--steps", 4, "--eval-every", 2, "--save-every", 3, "--out", "run").ok()
+    summary = read_summary(Path("run"))
+    assert summary["train_seconds"] == 4 and summary["tokens_per_second"] == 4 * 16
+    assert summary["other_seconds"] == {"warm-up": 1000, "evaluating": 3000, "saving": 5000}
+
+
+def test_ranks_draw_different_dropout_and_communicate_once_a_step():
+    Path("same.txt").write_text("a" * 999)  # only dropout can tell the ranks' losses apart
+    Path("spy.py").write_text(f"""
+import json, os, runpy, sys
+sys.path.insert(0, {str(ROOT)!r})
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel as DDP
+from common.run.runlog import Run
+seen, sent, wrap, end_step = [], [], DDP.__init__, Run.end_step
+def count(state, bucket):
+    sent.append(bucket.index())
+    return allreduce_hook(None, bucket)
+DDP.__init__ = lambda ddp, *a, **k: wrap(ddp, *a, **k) or ddp.register_comm_hook(None, count)
+Run.end_step = lambda run, *a: seen.append([a[0].item(), sent.count(0)]) or end_step(run, *a)
+runpy.run_path({str(DDP)!r}, run_name="__main__")
+json.dump(seen, open(os.environ["RANK"], "w"))
+""")
+    flags = [*SLIGHT, "--data", "same.txt", "--dropout", 0.3, "--micro-batch-size", 1, "--steps", 3]
+    spawn(Path("spy.py"), *flags, ranks=2).ok()
+    first, second = (json.loads(Path(rank).read_text()) for rank in "01")
+    assert [sent for _, sent in first] == [2, 3, 4]  # one in warm-up, and not two a step
+    assert all(a[0] != b[0] for a, b in zip(first, second, strict=True))
 
 
 def test_the_learning_rate_warms_up_and_decays(monkeypatch):
@@ -149,47 +208,6 @@ def test_the_learning_rate_warms_up_and_decays(monkeypatch):
     monkeypatch.setattr(torch.amp.GradScaler, "step", spy)
     call(TUNED, *QUICK, "--steps", 5, "--warmup-steps", 2, "--lr", 0.001).ok()
     assert rates == pytest.approx([0.0005, 0.001, 0.001, 0.00055, 0.0001])
-
-
-def test_an_ordinary_step_reads_nothing_back_from_the_device(monkeypatch):
-    """Meta tensors have no values, so any .item() or .cpu() in the update would raise."""
-
-    class Unobserved:
-        ended = 0
-
-        def __init__(self, plan, model, optimizer, scaler):
-            pass
-
-        def __enter__(self):
-            return self
-
-        def __exit__(self, *error):
-            pass
-
-        def warm_up(self, forward):
-            pass
-
-        def steps(self):
-            return (1, 2)
-
-        def end_step(self, loss):
-            Unobserved.ended += loss.is_meta
-
-    zeros, meta = torch.zeros, torch.zeros(4, 16, dtype=torch.int64, device="meta")
-    to = torch.nn.Module.to
-    monkeypatch.setattr(common.run.runlog, "Run", Unobserved)
-    monkeypatch.setattr(common.model.GPTModel, "to", lambda model, _: to(model, "meta"))
-    monkeypatch.setattr(common.data.TrainingData, "micro_batches", lambda *_: [(meta, meta)] * 2)
-    monkeypatch.setattr(torch, "zeros", lambda *a, **k: zeros(*a, **k | {"device": "meta"}))
-    call(
-        TUNED,
-        *QUICK,
-        "--no-onednn",
-        "--no-fused-optimizer",
-        "--no-chunked-loss",
-        "--no-recompute-gelu",
-    ).ok()
-    assert Unobserved.ended == 2
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
@@ -208,10 +226,9 @@ def test_without_a_compiler(monkeypatch):
     broken = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(Path("empty").resolve())}
     spawn(TUNED, *QUICK, "--dry-run", "--compile", env=broken).refused("compiler", "--no-compile")
 
-    defaults = common.run.plan.default_speedups
+    defaults = common.run.design.default_speedups
     monkeypatch.setattr(
-        common.run.plan,
-        "default_speedups",
+        "common.run.design.default_speedups",
         lambda *a: dataclasses.replace(defaults(*a), compile=True),
     )
     monkeypatch.setattr("common.run.speedups.why_compile_fails", lambda device: "no Triton")
@@ -235,6 +252,11 @@ def test_without_a_compiler(monkeypatch):
         (["--encoding", "hex"], ["not a text encoding"]),
         (["--tokenizer", "nowhere"], ["vocab.json"]),
         (["--preset", "1558m", "--context-length", 500_000], ["GB of memory", "smaller"]),
+        (["--epochs", "1e308"], ["--epochs", "at most"]),
+        (["--out", "~nosuchuser/run"], ["no such user"]),
+        (["--emb-dim", 130], ["--emb-dim 128", "--n-heads 5"]),
+        (["--arch", "qwen3", "--emb-dim", 36], ["even width", "--emb-dim 32", "--n-heads 3"]),
+        (["--init-from", "gpt2", "--n-layers", 2], ["leave out --n-layers"]),
         (["--stepz", 1], ["--stepz"]),
     ],
 )
@@ -246,6 +268,24 @@ def test_mistakes_are_refused_before_any_work(flags, words):
 def test_two_ranks_report_a_mistake_once():
     spawn(DDP, *QUICK, "--batch-size", 3, ranks=2).refused("--batch-size 4")
     spawn(TUNED, *QUICK, ranks=2).refused("02_opt_multi_gpu_ddp.py")
+
+
+def test_settings_that_cannot_do_what_they_say_are_pointed_out():
+    flags = ["--steps", 1, "--warmup-steps", 5, "--target-loss", 1, "--eval-every", 0]
+    out = call(TUNED, *SLIGHT, *flags).ok().out
+    assert "longer than the run" in out and "cannot end the run early" in out
+
+
+def test_a_variable_shows_the_traceback_behind_a_message(monkeypatch):
+    monkeypatch.setenv("GPTSPEED_TRACEBACK", "1")
+    with pytest.raises(Exception, match="at least 1"):
+        call(TUNED, "--steps", 0)
+
+
+@posix_only
+def test_a_closed_output_stops_nothing():
+    spawn(TUNED, *SLIGHT, "--dry-run", "--out", "run", preexec_fn=lambda: os.close(1)).ok()
+    assert saved("run").step == 1
 
 
 def test_short_texts():

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from llms_from_scratch import ch04
-from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, pipeline
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel, pipeline
 
 from common.data import TrainingData
 from common.formats.book_format import book_config
@@ -198,3 +198,89 @@ def test_fine_tuning_gpt2_lowers_the_validation_loss():
     assert after < before - 0.1
     assert saved("run").cfg.model.context_length == 1024
     Path("run/checkpoint.pt").unlink()  # 1.5 GB
+
+
+def noisy_gpt2(**options):
+    shape = {"vocab_size": 257, "n_positions": 16, "n_embd": 32, "n_head": 2, "n_layer": 2}
+    model = GPT2LMHeadModel(GPT2Config(**shape | options)).eval()
+    for parameter in model.parameters():
+        parameter.data += 0.3 * torch.randn_like(parameter)
+    return model
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_nanogpt_checkpoint(bias):
+    """transformers with the exact GELU computes what nanoGPT does, from transposed matrices."""
+    theirs, state = noisy_gpt2(vocab_size=320, activation_function="gelu"), {}
+    for name, tensor in theirs.state_dict().items():
+        if name.endswith("bias") and not bias:
+            tensor.zero_()
+        else:
+            state[f"_orig_mod.{name}"] = tensor.T if ".h." in name and tensor.ndim == 2 else tensor
+    torch.save(
+        {"model": state, "model_args": {"n_head": 2, "bias": bias}, "iter_num": 9}, "ckpt.pt"
+    )
+    expected = theirs(TOKENS).logits[..., :257]
+    torch.testing.assert_close(our_logits("ckpt.pt", tokenizer="bytes"), expected)
+    flags = ["--model", "ckpt.pt", "--tokenizer", "bytes"]
+    call(CONVERT, *flags, "--to", "hf", "--out", "hf").ok()
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained("hf")(TOKENS).logits, expected)
+    call(CONVERT, *flags, "--to", "book", "--out", "x.pth").refused("exact GELU")
+
+
+def test_a_bare_gpt2_state_dict():
+    theirs = noisy_gpt2()
+    for state in (theirs.state_dict(), theirs.transformer.state_dict()):
+        torch.save(state, "state.pt")
+        torch.testing.assert_close(our_logits("state.pt", 2, "bytes"), theirs(TOKENS).logits)
+
+
+def test_a_model_with_an_added_token_there_and_back():
+    tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
+    tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    noisy_gpt2(vocab_size=len(tokenizer)).save_pretrained("padded")
+    tokenizer.save_pretrained("padded")
+    call(CONVERT, "--model", "padded", "--to", "hf", "--out", "back").ok()
+    ids = tokenizer("a [PAD] b").input_ids
+    assert 50257 in ids and AutoTokenizer.from_pretrained("back")("a [PAD] b").input_ids == ids
+    assert load_pretrained("back").tokenizer.encode("a [PAD] b").tolist() == ids
+
+
+def test_a_pointer_or_an_impossible_config_is_named():
+    noisy_gpt2().save_pretrained("hf")
+    Path("hf/model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\nsize 9\n")
+    with pytest.raises(UserError, match="git lfs pull"):
+        load_pretrained("hf")
+    for heads, cause in ((3, "does not divide into 3 heads"), ("two", "whole number")):
+        Path("hf/config.json").write_text(
+            json.dumps({"model_type": "gpt2", "n_embd": 32, "n_head": heads})
+        )
+        with pytest.raises(UserError, match=cause):
+            load_pretrained("hf")
+
+
+def test_what_convert_prints_works_for_a_tied_model_of_ones_own_shape():
+    call(
+        TUNED,
+        *QUICK,
+        "--n-layers",
+        1,
+        "--emb-dim",
+        24,
+        "--n-heads",
+        3,
+        "--tie-head",
+        "--steps",
+        2,
+        "--out",
+        "run",
+    ).ok()
+    Path("hf.gptspeed-partial").mkdir()  # as a killed export leaves it
+    line = call(CONVERT, "--model", "run", "--to", "hf", "--out", "hf").ok().out.splitlines()[-1]
+    assert eval(line, {"pipeline": pipeline})[0]["generated_text"].startswith("Once")
+    assert json.loads(Path("hf/config.json").read_text())["n_ctx"] == 16
+    assert len({file.stat().st_mode for file in Path("hf").iterdir()}) == 1
+    assert not list(Path().glob("*partial*"))
+    printed = call(CONVERT, "--model", "run", "--to", "book", "--out", "model.pth").ok().out
+    exec(printed.partition("\n")[2], names := {"GPTModel": ch04.GPTModel, "torch": torch})
+    torch.testing.assert_close(names["model"](TOKENS), our_logits("run"))

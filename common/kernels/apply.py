@@ -3,22 +3,30 @@
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .. import faster
 from ..config import Speedups
+from ..faster import example, first_width, swap
 from ..fp8 import convert_to_fp8
-from ..model import GPTModel
+from ..model import GELU, FeedForward, GPTModel, MultiHeadAttention
 from ..precision import Precision
+from ..qwen3 import Qwen3Attention, RMSNorm
+from .attention import blockwise_attend
 from .dropout import fast_dropout
-from .loss_tiles import tiled_cross_entropy
+from .gelu import fused_feed_forward
+from .loss_fp32 import fp32_cross_entropy
+from .loss_tiles import Matmul, tiled_cross_entropy
 from .onednn import onednn_linear, onednn_mm
+from .rms_norm import fused_heads, fused_rms_norm
 
 METHODS = {  # the function that stands in for a method: the speed-up that it belongs to
     "fresh_mask": "mask_on_the_fly",
     "forward": "native_layers",
     "native_rms_norm": "native_layers",
     "native_gelu": "native_layers",
+    "fused_rms_norm": "native_layers",
+    "fused_gelu": "recompute_gelu",
     "fused_attend": "fused_attention",
     "fast_dropout": "fast_dropout",
     "chunked_loss": "chunked_loss",
@@ -29,16 +37,41 @@ METHODS = {  # the function that stands in for a method: the speed-up that it be
 
 
 def use_tuned_kernels(model: nn.Module, on: Speedups, precision: Precision | None) -> None:
-    """Call it after faster.py's transforms. A compiler does better with the simple forms."""
+    """Call it after faster.py's transforms. Most replace a simple form that those put in."""
     for layer in model.modules():
         if on.fast_dropout and type(layer) is nn.Dropout:
             vars(layer)["forward"] = partial(fast_dropout, layer)
         if on.onednn and type(layer) is nn.Linear:
             vars(layer)["forward"] = partial(onednn_linear, layer)
     in_fp16 = precision is not None and precision.loss_scaling
-    if isinstance(model, GPTModel) and "loss" in vars(model) and (in_fp16 or not on.compile):
-        matmul = onednn_mm if on.onednn else torch.mm
-        faster.chunk_loss(model, partial(tiled_cross_entropy, matmul=matmul))
+    if on.compile and not in_fp16:  # a compiler does better with the simple forms
+        return
+    matmul = onednn_mm if on.onednn else torch.mm
+    cpu_fp32 = precision is not None and (precision.hardware.backend, precision.name) == (
+        "cpu",
+        "fp32",
+    )
+    if isinstance(model, GPTModel) and "loss" in vars(model):
+        tiled = partial(tiled_cross_entropy, matmul=matmul)
+        faster.chunk_loss(model, fp32_cross_entropy if cpu_fp32 and not on.onednn else tiled)
+    if cpu_fp32:
+        _use_cpu_layers(model, on, matmul)
+
+
+def _use_cpu_layers(model: nn.Module, on: Speedups, matmul: Matmul) -> None:
+    def fused_gelu(layer: FeedForward, x: Tensor) -> Tensor:
+        return fused_feed_forward(layer, x, matmul)
+
+    for layer in model.modules():
+        if on.recompute_gelu and isinstance(layer, FeedForward):
+            if [type(part) for part in layer.layers] == [nn.Linear, GELU, nn.Linear]:
+                swap(layer, "forward", fused_gelu, example(2, first_width(layer)))
+        elif on.native_layers and isinstance(layer, RMSNorm):
+            swap(layer, "forward", fused_rms_norm, example(2, *layer.normalized_shape))
+        elif on.native_layers and isinstance(layer, Qwen3Attention):
+            swap(layer, "heads", fused_heads, example(1, 4, layer.qkv.out_features), 3)
+        elif on.fast_dropout and isinstance(layer, MultiHeadAttention) and layer.dropout.p:
+            swap(layer, "attend", blockwise_attend, *example(3, 1, layer.n_heads, 256, 8))
 
 
 def apply_speedups(model: nn.Module, on: Speedups, precision: Precision | None = None) -> None:

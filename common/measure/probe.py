@@ -54,9 +54,13 @@ def matmul_rate(
 ) -> float:
     """FLOPs a second: the best of repeated square matmuls, as large as the time allows."""
     size, best, deadline = 256, 0.0, now(device) + seconds
-    generator = torch.Generator(device).manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
     while True:
-        a = torch.randn(size, size, generator=generator, device=device).to(dtype)
+        a = (
+            torch.randn(256, 256, generator=generator)
+            .to(device, dtype)
+            .repeat(size // 256, size // 256)
+        )
         for _ in range(2):  # the first call at a size also builds its kernel
             start = now(device)
             matmul(a, a.T)

@@ -1,10 +1,12 @@
 """--profile: trace a few steps and list the operators that cost the most."""
 
+import re
 from pathlib import Path
 
 import torch
 
 TRACED_STEPS = 3
+MULTIPLYING = re.compile(r"mm_?$|linear_pointwise|scaled_dot_product|_attention_")
 
 
 class StepProfiler:
@@ -30,4 +32,6 @@ class StepProfiler:
             f"{'GPU' if self._on_device else 'CPU'} time a step. Tracing slowed those steps."
         ]
         lines += [f"{t / total:7.1%} {t / steps / 1e3:9.1f} ms  {name}" for t, name in costs[:12]]
+        busy = sum(cost for cost, name in costs if MULTIPLYING.search(name))
+        lines += [f"Matmuls and attention: {busy / total:.1%} of the operators' time"]
         return "\n".join([*lines, f"Trace: {trace} (open it at https://ui.perfetto.dev)"])

@@ -118,7 +118,7 @@ def _batches(examples: list[Example], window: int, budget: int) -> Iterator[list
 def _score_endings(
     model: GPTModel, batch: list[Example], window: int, device: torch.device
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """For each example: each ending's summed loss, and whether all its tokens were the likeliest."""
+    """For each example: each ending's summed loss, and whether each token was the likeliest."""
     shared, choices = _shared(batch[0], window), [len(example.endings) for example in batch]
     # What does not fit the window is cut from the left.
     rows = [(e.context + ending)[shared:][-window - 1 :] for e in batch for ending in e.endings]

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from ..config import ModelConfig, Speedups
+from ..kernels.attention import BLOCK
+from ..kernels.loss_fp32 import chunk_tokens
 from ..loss import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
 from ..muon import STACK_ELEMENTS
 from .flops import block_matrix_weights, count_parameters
@@ -62,9 +64,11 @@ def _activations(step: Step) -> float:
     kept += 2 * mask * bool(model.drop_rate)
     scores = 0 if on.fused_attention else step.tokens * model.n_heads * step.context_length
     # Off a CPU, autocast runs softmax in fp32, and the next matmul keeps a 16-bit copy.
-    per_score = size if step.on_cpu or size == 4 else 4 + size
+    per_score: float = size if step.on_cpu or size == 4 else 4 + size
     if model.drop_rate and model.arch == "gpt2":
         per_score += mask + (size if step.on_cpu or size == 4 else 0)
+    if on.fast_dropout and size == 4 and not on.compile and model.arch == "gpt2":
+        per_score = 0.5 + BLOCK / 2 / max(step.context_length, BLOCK)  # only half of the mask
     block = width * kept + scores * per_score
     weight_copies = 2 * block_matrix_weights(model) * (size == 2)
     if on.activation_checkpointing:
@@ -78,6 +82,8 @@ def _loss(step: Step, table: int) -> float:
         return 0
     if step.on.chunked_loss:
         rows = min(step.tokens, CPU_CHUNK_TOKENS if step.on_cpu else GPU_CHUNK_TOKENS)
+        if step.on_cpu and step.size == 4 and not step.on.onednn:
+            rows = chunk_tokens(step.tokens, vocab, step.model.emb_dim)
         per_logit = step.size if step.on_cpu else 4 + 2 * (step.size == 2)
         return table + head_copy + rows * vocab * per_logit
     # Compiled, the logits and their gradient. Else log_softmax's output and two gradients too.

@@ -33,7 +33,7 @@ def read_config(name: str, parser: ArgumentParser) -> list[str]:
         values = tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig"))
     except ValueError as error:
         raise UserError(
-            f'{name} is not valid TOML ({error}). Write lines like steps = 100 and preset = "tiny", '
+            f'{name} is not valid TOML ({error}). Write lines like preset = "tiny", '
             "in UTF-8, and put a Windows path in single quotes."
         ) from None
     try:

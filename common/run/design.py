@@ -54,7 +54,7 @@ def design_run(
     request = replace(DataRequest.from_flags(args), reader=args.reader)
 
     budget, size = modern.default_flops(machine), None
-    if args.minutes and not args.steps:
+    if args.minutes and not args.steps and not args.dry_run:
         if args.script == "fsdp":
             raise UserError("03 cannot honour --minutes, which times a whole model. Give --steps.")
         budget = 60 * args.minutes * machine.rough_flops_per_second(world)
@@ -88,6 +88,7 @@ def design_run(
         compile_reason = compile_line(speedups.compile, args.compile, precision)
     else:
         speedups, compile_reason = settle_compile(speedups, args.compile, precision, world)
+    compile_reason = "off: 03 does not compile" if args.script == "fsdp" else compile_reason
     fit = MemoryModel(args, model, machine).fit(speedups)
     notes.append(("Warning", fit.warning))
 
@@ -189,6 +190,7 @@ def _acting_speedups(
     return replace(
         on,
         fused_attention=fused,
+        compile=on.compile and args.script != "fsdp",
         fast_dropout=on.fast_dropout and model.drop_rate > 0,
         recompute_gelu=on.recompute_gelu and model.arch == "gpt2" and not recomputed_anyway,
     )

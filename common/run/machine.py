@@ -10,10 +10,9 @@ from ..measure.memory import total_bytes
 from ..measure.probe import matmul_in, matmul_rate
 from ..precision import Precision
 from ..support.errors import UserError
-from .speedups import default_speedups
+from .trial import small_model_flops_per_second
 
 ASSUMED_MFU = (0.2, 0.45)  # for a card that is not here. An assumption: we have measured no GPU.
-SMALL_MODEL_MFU = 0.5  # of a timed matmul. Only a model's size is chosen by it, never the steps.
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Machine:
         return max(0.85 * self.memory_bytes - 2e9, 0.5 * self.memory_bytes)
 
     def rough_flops_per_second(self, world: World) -> float:
-        """Of all ranks together."""
+        """Of all ranks together. It chooses a model's size. The steps are timed on that model."""
         if peak := known_peak(self.precision):
             rate = peak * sum(ASSUMED_MFU) / 2
         elif self.device is None:
@@ -48,9 +47,10 @@ class Machine:
                 f"--minutes needs the speed of {self.precision.hardware.name} in "
                 f"{self.precision.name}, which is not known. Give --steps, or plan on that machine."
             )
+        elif self.is_cpu:
+            rate = small_model_flops_per_second(self.precision)
         else:
-            onednn = default_speedups(self.precision).onednn
-            matmul = matmul_in(self.precision, onednn)
-            rate = SMALL_MODEL_MFU * matmul_rate(matmul, self.device, self.precision.dtype, 0.5)
+            matmul = matmul_in(self.precision)
+            rate = sum(ASSUMED_MFU) / 2 * matmul_rate(matmul, self.device, self.precision.dtype)
         sharing = self.is_cpu and self.ranks > world.size  # a plan for ranks on these same cores
         return min(world.gather(rate)) * (1 if sharing else self.ranks)

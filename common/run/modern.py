@@ -28,8 +28,8 @@ SIZES = (
     Size(1024, 128, 64, 2, 2, batch_size=8),
     Size(2048, 128, 96, 3, 2, batch_size=16),
     Size(2048, 128, 128, 4, 2, batch_size=16),
-    Size(2048, 128, 128, 4, 4, batch_size=16),
-    Size(4096, 128, 192, 3, 4, batch_size=32),
+    Size(2048, 256, 128, 2, 4, batch_size=8),
+    Size(4096, 256, 192, 3, 4, batch_size=16),
     Size(4096, 256, 256, 4, 6, batch_size=32),
     Size(8192, 512, 384, 6, 6, batch_size=32),
     Size(16384, 512, 512, 8, 8, batch_size=64),
@@ -37,8 +37,7 @@ SIZES = (
 )
 DEFAULT_FLOPS = {"cpu": 1e13, "other": 5e15}  # without --minutes: a few minutes of either
 WEIGHTS_PER_BYTE = 1.5  # a larger model would mostly learn the text by heart
-MOST_EPOCHS = 20
-DECAY_EPOCHS = 1.0  # weight decay makes a weight forget its past over this many epochs
+MOST_EPOCHS = 40
 
 
 def default_flops(machine: Machine) -> float:
@@ -51,11 +50,8 @@ def choose_size(text_bytes: int, flops: float) -> Size:
         model = ModelConfig(*size[:5], tie_head=True, arch="qwen3")
         weights = count_parameters(model)
         tokens = flops / flops_per_token(model, size.context_length)
-        # Small models pay best on about 2 tokens a weight. This gives one of 124M about 10.
-        if (
-            weights <= WEIGHTS_PER_BYTE * text_bytes
-            and tokens >= 2 * weights * (weights / 7e5) ** 0.3
-        ):
+        enough = 1.5 * weights * (weights / 7e5) ** 0.3  # tokens: 7 a weight at 124M
+        if weights <= WEIGHTS_PER_BYTE * text_bytes and tokens >= enough:
             return size
     return SIZES[0]
 
@@ -96,7 +92,9 @@ def with_length(
     if args.init_from:  # fine-tuning keeps its gentler defaults
         return args
     lr = args.lr or default_lr("modern", None, None, model.emb_dim)
-    decay = min(max(args.batch_size / (lr * DECAY_EPOCHS * windows), 0.1), 4.0)
+    # The more often the text repeats, the sooner weight decay must make a weight forget its past.
+    memory_in_steps = max(7.5 / epochs, 0.5) * windows / args.batch_size
+    decay = min(max(1 / (lr * memory_in_steps), 0.1), 4.0)
     return fill(args, {"dropout": dropout, "weight_decay": float(f"{decay:.2g}")})
 
 

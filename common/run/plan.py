@@ -106,6 +106,8 @@ def _refuse_what_cannot_work(args: Namespace, precision: Precision) -> None:
         if getattr(args, package) and not importlib.util.find_spec(package):
             raise UserError(f"--{package} needs its package: pip install {package}")
     requested_speedups(args, precision)
+    if args.script == "fsdp" and args.compile:
+        raise UserError("03 cannot honour --compile: sharding would cut the graph. Leave it out.")
     if args.script == "fsdp" and precision.hardware.backend == "mps":
         raise UserError("03 cannot shard on MPS. Use 01, or add --device cpu.")
 

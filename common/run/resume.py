@@ -36,7 +36,7 @@ def inherit(args: Namespace, saved: RunConfig) -> Namespace:
         )
     if changed:
         changes = (
-            f"{flag(n)} was {'not given' if old[n] is None else old[n]} and is now {getattr(args, n)}"
+            f"{flag(n)} was {'not given' if old[n] is None else old[n]} and is now {vars(args)[n]}"
             for n in changed
         )
         raise UserError(

@@ -1,6 +1,8 @@
 """Time a few real steps on a model that is then thrown away, for --minutes and for plan.py."""
 
 import gc
+import statistics
+import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -8,15 +10,18 @@ from dataclasses import replace
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ..config import RunConfig
+from ..config import ModelConfig, RunConfig
 from ..data import TrainingData
 from ..distributed import World
 from ..formats.architectures import initial_model
 from ..kernels.apply import apply_speedups
+from ..measure.flops import flops_per_token
 from ..measure.timing import now
 from ..optim import build_optimizer, clip_gradients
 from ..precision import Precision
+from ..qwen3 import Qwen3Model, init_as_identity
 from ..text.dataset import Dataset
+from .speedups import default_speedups
 
 MOST_PASSES = 2  # of a step that accumulates: the others take as long as the second
 
@@ -76,3 +81,20 @@ def _time_steps(
             count += 1
             untimed += (passes - timed) * step(done + count)
     return (now(world.device) - start + untimed) / count
+
+
+def small_model_flops_per_second(precision: Precision) -> float:
+    """What this CPU makes of a model too small to keep its matmuls busy. Takes a second or two."""
+    cfg = ModelConfig(2048, 128, 128, 4, 2, tie_head=True, arch="qwen3")
+    model, tokens = Qwen3Model(cfg), torch.randint(cfg.vocab_size, (16, cfg.context_length))
+    init_as_identity(model)
+    apply_speedups(model, default_speedups(precision), precision)
+    seconds: list[float] = []
+    while len(seconds) < 3 or sum(seconds) < 1:
+        start = time.perf_counter()
+        with precision.autocast():
+            loss = model(tokens, tokens)
+        loss.backward()
+        seconds.append(time.perf_counter() - start)
+    flops = tokens.numel() * flops_per_token(cfg, cfg.context_length)
+    return flops / statistics.median(seconds[1:])

@@ -21,7 +21,8 @@ MOVED = {
         "text": "corpus download textfile token_cache tokenizer",
         "formats": "book_format checkpoint export hf_format metrics weights",
         "measure": "audit cards evaluate flops probe profiling timing",
-        "run": "diagnosis inference options plot progress report runfolder runlog signals speedups summary",
+        "run": "diagnosis inference options plot progress report runfolder runlog "
+        "signals speedups summary",
     }.items()
     for name in names.split()
 } | {"fp8_linear": "fp8"}

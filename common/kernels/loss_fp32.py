@@ -1,0 +1,72 @@
+"""loss.py's sums for a CPU in fp32, with as few passes over the logits as we could find.
+
+- A softmax first looks for the largest logit, so that exp cannot overflow. The target's logit is
+  known beforehand and almost always does as well, so a tile can go through exp while in the cache.
+- The division by the sum goes onto the small matrices, not onto the logits.
+- The matmuls add straight into the gradient, which is never zeroed.
+
+Training's batches have no ignored targets, and this form does not know them.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+TILE = 1024  # rows of the vocabulary
+FEWEST_LOGITS = 2**23  # in a chunk, so that a small vocabulary takes many tokens at once
+LOG2_E = math.log2(math.e)  # exp2 takes half the time of exp
+
+
+def fp32_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int) -> Tensor:
+    return _Loss.apply(hidden, weight, targets, vocab_size)
+
+
+def chunk_tokens(tokens: int, vocab_size: int, emb_dim: int) -> int:
+    """Each chunk reads the whole output layer, so a wider one pays for larger chunks.
+    They are of equal size, as a short last one would multiply slowly."""
+    most = max(2 * emb_dim, FEWEST_LOGITS // vocab_size)
+    return math.ceil(tokens / math.ceil(tokens / most))
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, vocab: int) -> Tensor:
+        chunk = chunk_tokens(len(hidden), vocab, hidden.shape[1])
+        grad_weight, grad_hidden, losses = torch.empty_like(weight), [], []
+        grad_weight[vocab:] = 0
+        head, space = weight[:vocab], hidden.new_empty(vocab * chunk)
+        for x, y in zip(hidden.split(chunk), targets.split(chunk), strict=True):
+            odds = space[: vocab * len(x)].view(vocab, -1)  # the matmuls are fastest this way round
+            x_t = (x * LOG2_E).T.contiguous()  # (emb_dim, chunk)
+            shift = target_logits = (head[y] * x_t.T).sum(1)
+            sums = _fill_odds(odds, head, x_t, shift)
+            if not ((sums > 0.5) & (sums < 1e20)).all():  # some target was far from the likeliest
+                torch.mm(head, x_t, out=odds)
+                shift, target_logits = odds.amax(0), odds.gather(0, y[None])[0]
+                sums = odds.sub_(shift).exp2_().sum(0)
+            losses.append(sums.log() + (shift - target_logits) / LOG2_E)
+            odds.scatter_add_(0, y[None], -sums[None])  # now sums * (softmax - one_hot)
+            share = 1 / (sums * len(hidden))[:, None]
+            grad_x, shared_x = torch.zeros_like(x), x * share
+            tiles = odds.split(TILE), head.split(TILE), grad_weight[:vocab].split(TILE)
+            for tile, w, grad_w in zip(*tiles, strict=True):
+                grad_x.addmm_(tile.T, w)
+                grad_w.addmm_(tile, shared_x, beta=1 if grad_hidden else 0)
+            grad_hidden.append(grad_x.mul_(share))
+        ctx.save_for_backward(torch.cat(grad_hidden), grad_weight)
+        return torch.cat(losses).mean()
+
+    @staticmethod
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        grads = (grad if grad_loss == 1 else grad.mul_(grad_loss) for grad in ctx.saved_tensors)
+        return *grads, None, None
+
+
+def _fill_odds(odds: Tensor, head: Tensor, x_t: Tensor, shift: Tensor) -> Tensor:
+    """odds = 2 ** (head @ x_t - shift). Returns each token's sum."""
+    sums = torch.zeros_like(shift)
+    for w, tile in zip(head.split(TILE), odds.split(TILE), strict=True):
+        sums += torch.mm(w, x_t, out=tile).sub_(shift).exp2_().sum(0)
+    return sums

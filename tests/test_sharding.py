@@ -1,0 +1,112 @@
+"""03, against 01."""
+
+import pickle
+import shutil
+import zlib
+from pathlib import Path
+
+import pytest
+import torch
+from test_weights import RunsCode
+
+from bench.faults import fault_run
+from helpers import (
+    DDP,
+    FSDP,
+    ROOT,
+    SCRIPTS,
+    SLIGHT,
+    TUNED,
+    call,
+    losses,
+    posix_only,
+    saved,
+    spawn_all,
+)
+
+pytestmark = pytest.mark.slow
+FLAGS = [*SLIGHT, "--batch-size", 6, "--micro-batch-size", 1, "--clip", 0.3, "--eval-every", 2]
+FLAGS += ["--schedule", "constant", "--resume"]
+CASES = {
+    "plain": ["--sample-tokens", 3],
+    "tied-muon": ["--tie-head", "--optimizer", "muon", "--activation-checkpointing"],
+    "qwen3": ["--arch", "qwen3", "--tie-head", "--optimizer", "muon", "--keep-every", 2],
+}
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_03_follows_01_and_each_resumes_the_others_run(ranks):
+    commands = []
+    for name, own in CASES.items():
+        call(TUNED, *FLAGS, *own, "--steps", 6, "--out", f"01-{name}").ok()
+        call(TUNED, *FLAGS, *own, "--steps", 1, "--out", name).ok()
+        commands += [[FSDP, *FLAGS, *own, "--steps", n, "--out", name] for n in (2, 3)]
+    commands += [
+        [DDP, *FLAGS, "--steps", 4, "--out", "plain"],
+        [FSDP, *FLAGS, "--steps", 5, "--out", "plain"],
+    ]
+    commands += [[FSDP, *FLAGS, "--steps", 2, "--out", "fresh"]]
+    spawn_all(*commands, ranks=ranks).ok()
+    assert losses("fresh") == pytest.approx(losses("01-plain")[:2], abs=1e-4)
+    assert len(list(Path("qwen3").glob("shards-*/*.distcp"))) == 2 * ranks
+    call(SCRIPTS / "sample.py", "--model", "qwen3", "--max-new-tokens", 2).ok()
+    call(SCRIPTS / "convert.py", "--model", "qwen3", "--to", "hf", "--out", "hf").ok()
+    for name, own in CASES.items():
+        call(FSDP, *FLAGS, *own, "--steps", 5, "--out", name).ok()  # another number of ranks: one
+        call(TUNED, *FLAGS, *own, "--steps", 6, "--out", name).ok()
+        for kind in ("train_loss", "grad_norm"):
+            assert losses(name, kind) == pytest.approx(losses(f"01-{name}", kind), abs=1e-4)
+        torch.testing.assert_close(
+            saved(name).weights, saved(f"01-{name}").weights, atol=1e-4, rtol=0
+        )
+
+
+def test_the_other_precisions_and_no_rank_holds_more_than_its_share():
+    Path("spy.py").write_text(f"""
+import runpy, sys
+sys.path.insert(0, {str(ROOT)!r})
+from common.run.runlog import Run
+warm_up = Run.warm_up
+def checking(run, forward):  # just after a resume
+    moments = [state["exp_avg"] for state in run.optimizer.state.values()]
+    mine = sum(moment.to_local().untyped_storage().nbytes() for moment in moments)
+    assert 0 < mine == sum(4 * moment.numel() for moment in moments) / 2
+    warm_up(run, forward)
+Run.warm_up = checking
+runpy.run_path({str(FSDP)!r}, run_name="__main__")
+""")
+    flags = [*FLAGS, "--steps", 3, "--dropout", 0]
+    names = ["bf16", "fp16", "fp8"]
+    commands = [[FSDP, *flags, "--precision", name, "--out", name] for name in names]
+    for name in names:
+        call(TUNED, *flags, "--precision", name, "--out", f"01-{name}").ok()
+    call(TUNED, *flags, "--steps", 1, "--tie-head", "--out", "tied").ok()
+    spawn_all(*commands, ["spy.py", *flags, "--out", "tied"], ranks=2).ok()
+    for name in names:
+        assert losses(name) == pytest.approx(losses(f"01-{name}"), abs=0.01)
+
+
+def test_what_03_cannot_honour_is_refused_by_name():
+    call(FSDP, *SLIGHT, "--minutes", 1).refused("--minutes")
+    call(FSDP, *SLIGHT, "--compile").refused("--compile")
+
+
+def test_a_damaged_shard_falls_back_and_an_index_runs_no_code():
+    call(FSDP, *FLAGS, "--steps", 2, "--save-every", 1, "--out", "run").ok()
+    shutil.copytree("run", "bad")
+    [shard] = Path("run").glob("shards-2-*/*.distcp")
+    shard.write_bytes(shard.read_bytes()[:-1])
+    assert "from step 1" in call(FSDP, *FLAGS, "--out", "run").ok().out
+    [index] = Path("bad").glob("shards-2-*/.metadata")
+    index.write_bytes(pickle.dumps(RunsCode()))
+    contents = torch.load("bad/checkpoint.pt")
+    contents["shards"]["crc32"][".metadata"] = zlib.crc32(index.read_bytes())
+    torch.save(contents, "bad/checkpoint.pt")
+    call(SCRIPTS / "sample.py", "--model", "bad/checkpoint.pt").refused("damaged")
+    assert not Path("code-ran").exists()
+
+
+@posix_only
+def test_kills_during_sharded_saves():
+    result = fault_run(kills=1, ranks=2, sharded=True)
+    assert result["kills"] == 1 and result["same_weights"] and result["same_metrics"]
