@@ -2,7 +2,7 @@
 
 import json
 from argparse import Namespace
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
 import torch
@@ -100,6 +100,14 @@ def as_words(flags: Flags) -> list[str]:
     return words
 
 
+def find_rung(word: str, names: list[str]) -> int:
+    """The first rung, above the lowest, whose name has this word."""
+    for index, name in enumerate(names):
+        if index and word.lower() in name.lower():
+            return index
+    raise UserError(f"--only {word} names no rung. Choose from: {'; '.join(names[1:])}.")
+
+
 def climb_ladder(hardware: Hardware, device: torch.device, args: Namespace) -> None:
     if not args.preset:  # the book's recipe needs about 14 GB at 124m
         args.preset = "124m" if total_bytes(device) > 14e9 else "small"
@@ -109,6 +117,12 @@ def climb_ladder(hardware: Hardware, device: torch.device, args: Namespace) -> N
     shared = [*TIMING_ONLY, "--recipe", "book", "--dropout", 0, "--preset", args.preset]
     shared += ["--steps", args.steps, "--tokenizer", args.tokenizer, "--device", args.device]
     rungs = build_rungs(hardware, args)
+    if only := getattr(args, "only", None):
+        chosen = rungs[find_rung(only, [rung.name for rung in rungs])]
+        if chosen.blocked:
+            raise UserError(f"{chosen.name} cannot be measured here: {chosen.blocked}.")
+        rungs = [replace(chosen.below or chosen, below=None), chosen]
+        chosen.below = rungs[0]
     args.out.mkdir(parents=True, exist_ok=True)
 
     def run(flags: Flags, micro_batch: int, ranks: int = 1) -> tuple[dict, list[float]]:
@@ -126,7 +140,7 @@ def climb_ladder(hardware: Hardware, device: torch.device, args: Namespace) -> N
                 summary, rung.losses = run(rung.flags, share, rung.ranks)
                 rung.timings.add(summary)
             except UserError as error:
-                if rung is rungs[0]:
+                if rung is rungs[0] or only:
                     raise
                 rung.blocked = str(error)
                 if index == 0:  # the rungs above have no timings yet, and can do without it
@@ -135,7 +149,7 @@ def climb_ladder(hardware: Hardware, device: torch.device, args: Namespace) -> N
     references = {rungs[0].flags["batch_size"]: rungs[0].losses}
     for rung in rungs:
         if not rung.blocked and (batch := rung.flags["batch_size"]) not in references:
-            progress(f"the book's recipe at batch {batch}, to check the loss against")
+            progress(f"the lowest rung at batch {batch}, to check the loss against")
             references[batch] = run(rungs[0].flags | {"batch_size": batch}, args.batch)[1]
     results = [
         judge(rung, rungs[0], references.get(rung.flags["batch_size"], [])) for rung in rungs

@@ -7,7 +7,7 @@ from common.precision import Hardware
 from common.run.plot import new_axes, save_chart
 from common.support.storage import write_text
 
-from .ladder import Flags, as_words
+from .ladder import Flags, as_words, find_rung
 from .launch import TUNED, progress, table, train
 
 BOOK: Flags = {"recipe": "book", "preset": "tiny"}
@@ -42,7 +42,11 @@ def climb_learning(hardware: Hardware, args: Namespace) -> None:
     shared += ["--data", *args.data] if args.data else []
     args.out.mkdir(parents=True, exist_ok=True)
     results = []
-    for name, flags in learning_rungs().items():
+    rungs = list(learning_rungs().items())
+    if args.only:
+        top = find_rung(args.only, [name for name, _ in rungs])
+        rungs = rungs[top - 1 : top + 1]
+    for name, flags in rungs:
         if not any(word.lower() in name.lower() for word in args.skip):
             progress(name)
             summary = train(TUNED, [*shared, *as_words(flags)])

@@ -107,8 +107,13 @@ def process_group(device_request: str, timeout_seconds: float = 600) -> Iterator
             "started and can reach the others. On one machine, try --local-addr 127.0.0.1. "
             + NETWORK_ADVICE
         ) from None
-    yield World(device, rank, size, local_size, note or idle, patient_group)
-    dist.destroy_process_group()  # not after an error: it could wait for a rank that is dead
+    try:
+        yield World(device, rank, size, local_size, note or idle, patient_group)
+    except BaseException:
+        if size == 1:  # with more, it could wait for a rank that is dead
+            dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()
 
 
 def place_rank(

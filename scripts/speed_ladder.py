@@ -20,11 +20,12 @@ def main() -> None:
     add("--steps", type=whole(2), help="in each run (default: 30 on a GPU, else 6)")
     add("--rounds", type=whole(1), default=3, help="runs of each rung, taken in turns")
     add("--ranks", type=whole(2), nargs="+", default=(), metavar="N", help="add DDP rows")
+    add("--only", metavar="WORD", help="measure just the rung so named, and the one below it")
     add("--skip", nargs="+", default=(), metavar="WORD", help="leave out the rungs so named")
     add("--out", type=Path, metavar="DIR", help="for JSON and chart (default: new, under runs/)")
     add = parser.add_argument_group("the second flight").add_argument
     add("--learning", action="store_true", help="climb to the modern recipe, in equal time")
-    add("--minutes", type=positive, default=1.0, help="of training on each of those rungs")
+    add("--minutes", type=positive, default=0.4, help="of training on each of those rungs")
     add("--data", nargs="+", action="extend", metavar="PATH", help="(default: built-in corpus)")
     add_device_options(parser, ("auto", "fp32", "bf16", "fp16"))
     args = parser.parse_args()

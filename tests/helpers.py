@@ -28,6 +28,7 @@ from common.run.runlog import Run
 
 __all__ = ["DDP", "FSDP", "ORIG", "ROOT", "TUNED", "command"]
 
+WITH_ROOT = {"PYTHONPATH": str(ROOT)}
 SCRIPTS = ROOT / "scripts"
 CPU = torch.device("cpu")
 SMALL = ModelConfig(vocab_size=257, context_length=16, emb_dim=32, n_heads=2, n_layers=2)
@@ -104,11 +105,13 @@ def as_json(commands):
 
 
 def spawn_all(*commands, ranks):
-    return spawn(ROOT / "tests" / "several.py", as_json(commands), ranks=ranks)
+    return spawn(ROOT / "tests" / "several.py", as_json(commands), ranks=ranks, env=WITH_ROOT)
 
 
-def on_stand_in(card, *commands, **options):
-    return spawn(ROOT / "tests" / "stand_in.py", card, as_json(commands), **options)
+def on_stand_in(card, *commands, env=None):
+    return spawn(
+        ROOT / "tests" / "stand_in.py", card, as_json(commands), env=WITH_ROOT | (env or {})
+    )
 
 
 def wait_for_step(folder, step, process):

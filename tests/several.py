@@ -8,7 +8,16 @@ import runpy
 import sys
 
 
+def skip_closing_extras(set_attribute=setattr):
+    """The chart and MFU's timed matmul take longer than a test's whole training."""
+    from common.run import summary
+
+    set_attribute(summary, "plot_runs", lambda *args: None)
+    set_attribute(summary, "matmul_rate", lambda *args: None)
+
+
 def run_all(commands):
+    skip_closing_extras()
     for sys.argv in json.loads(commands):
         runpy.run_path(sys.argv[0], run_name="__main__")
 

@@ -23,7 +23,7 @@ from torch.utils import _pytree as pytree
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 
-from live_tensors import LiveTensors
+from bench.live_tensors import LiveTensors
 from several import run_all
 
 NAME = "standin"
@@ -79,7 +79,11 @@ def execute(operator, args, kwargs):
     crosses = from_device != to_device if name == "_to_copy" else name == "copy_" and on_host
     if name in READS_A_VALUE or (crosses and not (to_device and kwargs.get("non_blocking"))):
         waits[now.step] += 1
-    if name == "embedding" and len(args[1]) > int(os.environ.get("STAND_IN_SEQUENCES", "9999")):
+    if (
+        name == "embedding"
+        and args[1].ndim == 2
+        and len(args[1]) > int(os.environ.get("STAND_IN_SEQUENCES", "9999"))
+    ):
         raise torch.OutOfMemoryError("The stand-in is out of memory.")
     local_args, local_kwargs = pytree.tree_map_only(Remote, lambda t: t.local, (args, kwargs))
     result = operator(
@@ -177,7 +181,6 @@ def count_by_step():
 
 
 if __name__ == "__main__":
-    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
     _, card, commands = sys.argv
     libraries = install(card)  # their rules last as long as they do
     count_by_step()

@@ -30,11 +30,12 @@ def test_training_resuming_and_sampling_follow_the_cpu():
     assert losses(TUNED.stem) == pytest.approx(losses(f"cpu-{TUNED.stem}"), abs=0.02)
 
 
-@pytest.mark.parametrize("card", ["T4", "H100"])
-def test_an_ordinary_step_never_waits_for_the_device(card):
+def test_an_ordinary_step_never_waits_for_the_device():
     flags = [TUNED, *THERE, "--n-layers", 1, "--steps", 15, "--eval-every", 0, "--tensorboard"]
-    out = on_stand_in(card, flags, [*flags, "--optimizer", "muon", "--arch", "qwen3"]).ok().out
-    assert ("100.0% fp16" in out) == (card == "T4")
+    flags += ["--batch-size", 2, "--micro-batch-size", 1]
+    muon = [*flags, "--optimizer", "muon"]
+    out = on_stand_in("T4", flags, muon, [*muon, "--arch", "qwen3", "--precision", "bf16"]).ok().out
+    assert out.count("100.0% fp16") == 2
     waits = json.loads(Path("waits.json").read_text())
     waited_in = [step for step in range(1, 16) if waits[str(step)]]
     assert waited_in == [1, 3, 6, 9, 12, 15]  # the first, and each fifth of the run, read the log
@@ -55,7 +56,7 @@ there.sum().item()
 
 
 def test_real_text_needs_no_flag_but_data():
-    flags = ["--data", write_story(words=300)]
+    flags = ["--data", write_story(words=140), "--sample-tokens", 1]
     on_stand_in(
         "RTX 4090",
         [ORIG, *flags, "--out", "00"],

@@ -57,14 +57,15 @@ def test_noise_and_a_drifting_loss_are_called_out():
 
 
 def test_the_ladder_runs():
-    skipped = ["mask", "fused", "reuse", "onednn", "16", "native", "compile", "padding", "fp8"]
-    skipped += ["GELU"]
     flags = ["--tokenizer", "bytes", "--batch-size", 1, "--steps", 2, "--rounds", 1, "--out", "out"]
-    result = call(SCRIPTS / "speed_ladder.py", *flags, "--device", "cpu", "--skip", *skipped).ok()
-    ran = [r for r in json.loads(Path("out/ladder.json").read_text())["rungs"] if "gain" in r]
-    assert [r["name"] for r in ran] == ["the book's recipe", "chunked loss", "larger batch"]
+    flags = [SCRIPTS / "speed_ladder.py", *flags, "--device", "cpu", "--precision", "fp32"]
+    call(*flags, "--only", "TF32").refused("no TF32")
+    call(*flags, "--only", "chunked", "--skip", "padding").ok()
+    ran = json.loads(Path("out/ladder.json").read_text())["rungs"]
+    assert [r["name"] for r in ran] == ["fused attention", "chunked loss"]
+    assert set(ran[1]["flags"]) - set(ran[0]["flags"]) == {"--chunked-loss"}
     assert all(r["loss_matches"] and "--no-pad-vocab" in r["flags"] for r in ran)
-    assert "Not run: TF32" in result.out and Path("out/ladder.png").exists()
+    assert Path("out/ladder.png").exists()
 
 
 def test_the_peers_have_our_shape():
@@ -109,8 +110,8 @@ def test_the_second_flight_runs_and_changes_the_flags_of_the_rung_below(monkeypa
     assert all(a != b for a, b in pairwise(rungs)) and rungs[-1] == {"recipe": "modern"}
     for flags in rungs:
         parse_options("train", as_words(flags))
-    skipped = list(learning.RUNGS)
-    flags = ["--learning", "--minutes", 0.005, "--data", write_story(), "--skip", *skipped]
+    flags = ["--learning", "--minutes", 0.005, "--data", write_story(), "--only", "own size"]
+    flags += ["--skip", "tied"]
     call(SCRIPTS / "speed_ladder.py", *flags, "--device", "cpu", "--out", "out").ok()
     [top] = json.loads(Path("out/learning.json").read_text())["rungs"]
     assert 0 < top["bits_per_byte"] < 9 and Path("out/learning.png").exists()

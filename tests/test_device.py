@@ -16,7 +16,7 @@ from common.precision import PrecisionError, choose_precision, detect_hardware, 
 from common.run.diagnosis import check_step
 from helpers import DDP, FSDP, ORIG, QUICK, TUNED, call, crash_after, finish, losses, start
 
-pytestmark = [pytest.mark.device, pytest.mark.slow]
+pytestmark = [pytest.mark.device, pytest.mark.slow, pytest.mark.unabridged]
 TOLERANCE = {"fp32": 1e-3, "tf32": 1e-2, "fp16": 2e-2, "bf16": 3e-2, "fp8": 0.15}
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from bench.live_tensors import LiveTensors
 from common.config import Speedups
 from common.kernels import loss_fp32
 from common.kernels.apply import speedups_in
@@ -21,7 +22,6 @@ from common.loss import chunked_cross_entropy
 from common.model import KVCache, MultiHeadAttention, future
 from common.muon import Muon, orthogonalize
 from helpers import QWEN, SMALL, on_cpu, random_weights, relative_error, sped_up, working_device
-from live_tensors import LiveTensors
 
 SWITCHES = ["mask_on_the_fly", "native_layers", "fused_attention", "pad_vocab", "chunked_loss"]
 SWITCHES += ["recompute_gelu", "activation_checkpointing"] + ["onednn"] * onednn_available()
@@ -77,8 +77,9 @@ def test_each_speed_up_that_should_keep_less_for_backward_does(switch, tuned):
 @pytest.mark.parametrize("rate", [0.0, 0.25])
 def test_blockwise_attention_equals_the_plain_one_with_the_same_mask(rate):
     qkv = torch.randn(3, 2, 2, 300, 8, dtype=torch.float64, requires_grad=True)
+    layer = MultiHeadAttention(replace(SMALL, drop_rate=rate))
     torch.manual_seed(1)
-    ours = blockwise_attend(MultiHeadAttention(replace(SMALL, drop_rate=rate)), *qkv)
+    ours = blockwise_attend(layer, *qkv)
     torch.manual_seed(1)
     keep, factor = draw_mask((2, 2, 300, 300), rate, qkv.device) if rate else (1, 1)
     scores = (qkv[0] @ qkv[1].mT / 8**0.5).masked_fill(future(300), -torch.inf)

@@ -214,10 +214,11 @@ def test_ten_billion_tokens_are_shuffled_in_little_memory():
             file.truncate(2 * 10**9)
     flags = ["--data", *Path().glob("*.bin"), "--context-length", 16, "--emb-dim", 8, "--dry-run"]
     call(TUNED, *BRIEF, *flags, "--out", "run").ok()
+    cfg = saved("run").cfg
     tracemalloc.start()
     huge = np.lib.stride_tricks.as_strided(np.zeros(1, np.uint16), (10**10,), (0,))
     dataset = Dataset(Corpus(huge, "", "", []), huge, huge, "", [])
-    TrainingData(dataset, saved("run").cfg, World(CPU)).micro_batches(10**7)
+    TrainingData(dataset, cfg, World(CPU)).micro_batches(10**7)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 10**6 and read_summary(Path("run"))["corpus_tokens"] == 10**10

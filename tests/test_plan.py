@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from bench.live_tensors import LiveTensors
 from common.formats.metrics import read_summary
 from common.measure.memory import RUNTIME_BYTES
 from common.run.runlog import Run
 from helpers import BRIEF, DDP, ORIG, SCRIPTS, SLIGHT, TUNED, call, saved
-from live_tensors import LiveTensors
 
 PLAN = SCRIPTS / "plan.py"
 
@@ -52,8 +52,8 @@ def test_a_compiled_run_takes_smaller_passes_rather_than_the_chunked_loss(card):
 
 
 def test_a_size_that_was_asked_for_is_tried_unless_it_is_hopeless():
-    flags = ["--preset", "124m", "--batch-size", 24]
-    doubtful = plan("RTX 3060", 10**8, *flags, "--micro-batch-size", 24, "--no-compile")
+    flags = ["--preset", "124m", "--batch-size", 32]
+    doubtful = plan("RTX 3060", 10**8, *flags, "--micro-batch-size", 32, "--no-compile")
     assert not doubtful["fits"] and "Trying it all the same" in doubtful["notes"][0]
     words = ["--simulate", "RTX 3060", "--data", "not-even-read.txt", "--preset", "1558m"]
     call(PLAN, *words, "--ranks", 2).refused("03_opt_multi_gpu_fsdp.py on 16 ranks")

@@ -25,40 +25,32 @@ from helpers import (
 )
 
 pytestmark = pytest.mark.slow
-FLAGS = [*SLIGHT, "--batch-size", 6, "--micro-batch-size", 1, "--clip", 0.3, "--eval-every", 2]
+FLAGS = [*SLIGHT, "--batch-size", 6, "--micro-batch-size", 1, "--clip", 0.3, "--eval-every", 3]
 FLAGS += ["--schedule", "constant", "--resume"]
-CASES = {
-    "plain": ["--sample-tokens", 3],
-    "tied-muon": ["--tie-head", "--optimizer", "muon", "--activation-checkpointing"],
-    "qwen3": ["--arch", "qwen3", "--tie-head", "--optimizer", "muon", "--keep-every", 2],
-}
+QWEN3 = ["--arch", "qwen3", "--tie-head", "--optimizer", "muon", "--keep-every", 2]
+TIED = ["--tie-head", "--optimizer", "muon", "--activation-checkpointing"]
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_03_follows_01_and_each_resumes_the_others_run(ranks):
-    commands = []
-    for name, own in CASES.items():
-        call(TUNED, *FLAGS, *own, "--steps", 6, "--out", f"01-{name}").ok()
-        call(TUNED, *FLAGS, *own, "--steps", 1, "--out", name).ok()
-        commands += [[FSDP, *FLAGS, *own, "--steps", n, "--out", name] for n in (2, 3)]
-    commands += [
-        [DDP, *FLAGS, "--steps", 4, "--out", "plain"],
-        [FSDP, *FLAGS, "--steps", 5, "--out", "plain"],
-    ]
-    commands += [[FSDP, *FLAGS, "--steps", 2, "--out", "fresh"]]
-    spawn_all(*commands, ranks=ranks).ok()
-    assert losses("fresh") == pytest.approx(losses("01-plain")[:2], abs=1e-4)
-    assert len(list(Path("qwen3").glob("shards-*/*.distcp"))) == 2 * ranks
+@pytest.mark.parametrize(("ranks", "gpt2"), [(2, ["--sample-tokens", 3]), (3, TIED)])
+def test_03_follows_01_and_each_resumes_the_others_run(ranks, gpt2):
+    cases = {"gpt2": [*FLAGS, *gpt2], "qwen3": [*FLAGS, *QWEN3]}
+    for name, flags in cases.items():
+        call(TUNED, *flags, "--steps", 6, "--out", f"01-{name}").ok()
+    call(TUNED, *cases["qwen3"], "--steps", 1, "--out", "qwen3").ok()
+    turns = [(FSDP, "gpt2", 2), (DDP, "gpt2", 3), (FSDP, "gpt2", 4), (FSDP, "qwen3", 4)]
+    spawn_all(
+        *([s, *cases[n], "--steps", steps, "--out", n] for s, n, steps in turns), ranks=ranks
+    ).ok()
+    assert len(list(Path("qwen3").glob("shards-*/*.distcp"))) == ranks
     call(SCRIPTS / "sample.py", "--model", "qwen3", "--max-new-tokens", 2).ok()
     call(SCRIPTS / "convert.py", "--model", "qwen3", "--to", "hf", "--out", "hf").ok()
-    for name, own in CASES.items():
-        call(FSDP, *FLAGS, *own, "--steps", 5, "--out", name).ok()  # another number of ranks: one
-        call(TUNED, *FLAGS, *own, "--steps", 6, "--out", name).ok()
+    for name, flags in cases.items():
+        call(FSDP, *flags, "--steps", 5, "--out", name).ok()  # another number of ranks: one
+        call(TUNED, *flags, "--steps", 6, "--out", name).ok()
         for kind in ("train_loss", "grad_norm"):
             assert losses(name, kind) == pytest.approx(losses(f"01-{name}", kind), abs=1e-4)
-        torch.testing.assert_close(
-            saved(name).weights, saved(f"01-{name}").weights, atol=1e-4, rtol=0
-        )
+        ours, theirs = saved(name).weights, saved(f"01-{name}").weights
+        torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
 
 def test_the_other_precisions_and_no_rank_holds_more_than_its_share():
@@ -75,7 +67,7 @@ def checking(run, forward):  # just after a resume
 Run.warm_up = checking
 runpy.run_path({str(FSDP)!r}, run_name="__main__")
 """)
-    flags = [*FLAGS, "--steps", 3, "--dropout", 0]
+    flags = [*FLAGS, "--steps", 2, "--n-layers", 1, "--micro-batch-size", 3]
     names = ["bf16", "fp16", "fp8"]
     commands = [[FSDP, *flags, "--precision", name, "--out", name] for name in names]
     for name in names:

@@ -55,6 +55,7 @@ def test_the_loss_falls(script, precision, device, tmp_path):
     assert f"100.0% {precision}" in result.out
 
 
+@pytest.mark.unabridged
 def test_what_the_reader_sees_and_keeps():
     flags = ["--steps", 3, "--batch-size", 4, "--micro-batch-size", 1, "--context-length", 8]
     result = call(TUNED, *BRIEF, *flags, "--sample-tokens", 5, "--profile", "--tensorboard").ok()

@@ -31,6 +31,15 @@ class Step:
     def on_cpu(self) -> bool:
         return self.device_type == "cpu"
 
+    @property
+    def has_cpu_kernels(self) -> bool:
+        return self.on_cpu and self.size == 4 and not self.on.compile
+
+    @property
+    def mask_bytes(self) -> int:
+        """Of dropout's mask, which torch keeps in fp32 on a CPU."""
+        return 4 if self.on_cpu and not self.on.fast_dropout else 1
+
 
 def peak_tensor_bytes(step: Step) -> float:
     """The largest of three moments: the loss, the end of backward, and the optimizer's step."""
@@ -53,27 +62,41 @@ def peak_tensor_bytes(step: Step) -> float:
 
 def _activations(step: Step) -> float:
     """What forward keeps for backward."""
-    model, on, size = step.model, step.on, step.size
+    model = step.model
     width = step.tokens * model.emb_dim
-    if model.arch == "qwen3":  # in bytes for each token and each unit of width
-        kept = 17 * size + (24 if on.native_layers else 32)
-    else:
-        kept = 14 * size + (8 if on.native_layers else 24 + 8 * size)
-        kept -= 4 * size * on.recompute_gelu
-    mask = 1 if on.fast_dropout or not step.on_cpu else 4
-    kept += 2 * mask * bool(model.drop_rate)
-    scores = 0 if on.fused_attention else step.tokens * model.n_heads * step.context_length
-    # Off a CPU, autocast runs softmax in fp32, and the next matmul keeps a 16-bit copy.
-    per_score: float = size if step.on_cpu or size == 4 else 4 + size
-    if model.drop_rate and model.arch == "gpt2":
-        per_score += mask + (size if step.on_cpu or size == 4 else 0)
-    if on.fast_dropout and size == 4 and not on.compile and model.arch == "gpt2":
-        per_score = 0.5 + BLOCK / 2 / max(step.context_length, BLOCK)  # only half of the mask
-    block = width * kept + scores * per_score
-    weight_copies = 2 * block_matrix_weights(model) * (size == 2)
-    if on.activation_checkpointing:
-        return model.n_layers * 4 * width + block + weight_copies
-    return model.n_layers * block + weight_copies + 8 * width
+    scores = step.tokens * model.n_heads * step.context_length
+    kept_per_score, passing_per_score = _bytes_per_score(step)
+    block = width * _bytes_per_width(step) + scores * kept_per_score
+    others = 2 * block_matrix_weights(model) * (step.size == 2) + scores * passing_per_score
+    if step.on.activation_checkpointing:
+        return model.n_layers * 4 * width + block + others
+    return model.n_layers * block + others + 8 * width
+
+
+def _bytes_per_width(step: Step) -> int:
+    """Of one block, for each token: tensors in the compute dtype, and the norms' in fp32."""
+    on, size = step.on, step.size
+    masks = 2 * step.mask_bytes * bool(step.model.drop_rate)
+    if step.model.arch == "gpt2":
+        layers = 14 * size + 8 if on.native_layers else 22 * size + 24
+        return layers - 4 * size * on.recompute_gelu + masks
+    if on.native_layers and step.has_cpu_kernels:
+        return 22 * size + masks
+    fused_norm = on.native_layers and step.device_type == "cuda"
+    return 22 * size + (16 if fused_norm else 32) + masks
+
+
+def _bytes_per_score(step: Step) -> tuple[float, float]:
+    """Of attention: kept by each block, and needed once more in passing."""
+    dropout = bool(step.model.drop_rate) and step.model.arch == "gpt2"
+    if step.on.fused_attention:
+        return 0, 0
+    if dropout and step.on.fast_dropout and step.has_cpu_kernels:  # only half of the mask is kept
+        share = min(BLOCK / step.context_length, 1)
+        return (1 + share) / 2, max(16 * share, 3)
+    if step.on_cpu or step.size == 4:
+        return step.size + dropout * (step.mask_bytes + step.size), 0
+    return 4 + step.size + dropout * step.mask_bytes, 0  # autocast runs softmax in fp32
 
 
 def _loss(step: Step, table: int) -> float:
@@ -82,7 +105,7 @@ def _loss(step: Step, table: int) -> float:
         return 0
     if step.on.chunked_loss:
         rows = min(step.tokens, CPU_CHUNK_TOKENS if step.on_cpu else GPU_CHUNK_TOKENS)
-        if step.on_cpu and step.size == 4 and not step.on.onednn:
+        if step.has_cpu_kernels and not step.on.onednn:
             rows = chunk_tokens(step.tokens, vocab, step.model.emb_dim)
         per_logit = step.size if step.on_cpu else 4 + 2 * (step.size == 2)
         return table + head_copy + rows * vocab * per_logit

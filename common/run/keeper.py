@@ -40,7 +40,10 @@ class Keeper:
             with suppress(UserError):  # a damaged one is simply replaced
                 best = load_checkpoint(self.path / BEST)
                 same_text = best.data_fingerprint == plan.data.dataset.fingerprint
-                if best.val_loss is not None and same_text and best.cfg.model == plan.cfg.model:
+                same_model = (
+                    replace(best.cfg.model, drop_rate=plan.cfg.model.drop_rate) == plan.cfg.model
+                )
+                if best.val_loss is not None and same_text and same_model:
                     self.best = best.val_loss, best.step
         self.best = self.world.gather(self.best)[0]
 

@@ -46,7 +46,14 @@ class RunFolder:
         with self.world.fail_together():
             if self.world.is_main and self.path.exists() and not self.path.is_dir():
                 raise UserError(f"--out {self.path} is a file. Name a folder.")
-            names = (checkpoint.FILE_NAME, checkpoint.PREVIOUS, SUMMARY, METRICS, "loss.png")
+            names = (
+                checkpoint.FILE_NAME,
+                checkpoint.PREVIOUS,
+                SUMMARY,
+                checkpoint.BEST,
+                METRICS,
+                "loss.png",
+            )
             files = [self.path / name for name in names if self.world.is_main]
             held = [
                 file.name  # a run that died before its first step leaves only an empty log

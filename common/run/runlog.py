@@ -104,6 +104,10 @@ class Run:
         """The steps that are left, counting from 1."""
         self._evaluate_if_due()  # before any training, or if the last run died in it
         left = range(self.step + 1, self.cfg.steps + 1)
+        for line in self.evaluations[-1:] if left and not self.output.no_save else ():
+            if line["step"] == self.step and not self.keeper.best:  # format 1 kept no best.pt
+                seconds = self.clock.train_seconds
+                self.keeper.keep_if_best(self._whole_model(), self.step, seconds, line["val_loss"])
         profiler = None
         if left and self.world.is_main and not self._reached_target():
             (self.folder.path / SUMMARY).unlink(missing_ok=True)  # that of a run being extended
