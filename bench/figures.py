@@ -80,7 +80,7 @@ def draw_overlap() -> None:
     panels = new_panels(8, 3, [1, 1])
     titles = "Send when backward has finished", "DDP: send each bucket as soon as it is ready"
     for axes, title, overlapping in zip(panels, titles, (False, True), strict=True):
-        blocks = [(1, 0, 4.0, "forward", "0.7")]
+        blocks = [(1, 0.0, 4.0, "forward", "0.7")]
         for index in range(4):
             blocks.append((1, 4 + 2 * index, 2.0, f"backward {4 - index}", "C0"))
             start = 6 + 2 * index if overlapping else 12 + 1.5 * index

@@ -63,7 +63,7 @@ class Qwen3Attention(MultiHeadAttention):
         """(b, n, 3 * emb_dim) -> three of (b, n_heads, n, head_dim)"""
         parts = qkv.unflatten(-1, (3, self.n_heads, -1)).unbind(2)
         queries, keys, values = (part.transpose(1, 2) for part in parts)
-        angles = rope_angles(start, *values.shape[2:], qkv.device)
+        angles = rope_angles(start, values.shape[2], values.shape[3], qkv.device)
         queries, keys = rotate(self.q_norm(queries), angles), rotate(self.k_norm(keys), angles)
         return queries.to(qkv.dtype), keys.to(qkv.dtype), values
 

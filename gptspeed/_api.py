@@ -22,6 +22,7 @@ from .common.precision import Precision, select_device
 from .common.run.config_file import as_words
 from .common.run.inference import inference_precision, open_model, score_text
 from .common.run.options import build_parser, parse_options
+from .common.run.runfolder import RunFolder
 from .common.support.errors import UserError, explain
 from .common.text.request import DataRequest
 from .common.text.tokenizer import Tokenizer
@@ -52,6 +53,9 @@ def train(**flags: Any) -> Result:
                 folder = script.train(Namespace(**vars(args) | {"keywords": True}), world)
         except SystemExit as stop:  # it has saved
             raise KeyboardInterrupt if stop.code == 130 else stop from None
+        finally:  # a notebook keeps the traceback, and with it the lock of a run that failed early
+            for claimed in list(RunFolder.claimed):
+                claimed.release()
     gc.collect()  # the next call may need this model's memory
     lines, summary = read_metrics(folder), read_summary(folder)
     losses = [line["train_loss"] for line in lines if "train_loss" in line]
@@ -115,9 +119,8 @@ def load(
     with _as_a_guest(), torch.random.fork_rng(devices=[]):
         where, _ = select_device(device)
         chosen = inference_precision(where, precision)
-        return Model(
-            *open_model(os.fspath(model), chosen, where, n_heads, tokenizer), chosen, where
-        )
+        module, its_tokenizer = open_model(os.fspath(model), chosen, where, n_heads, tokenizer)
+        return Model(module, its_tokenizer, chosen, where)
 
 
 @contextmanager

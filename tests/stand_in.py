@@ -146,6 +146,7 @@ def install(card):
     torch.Tensor.pin_memory = lambda tensor: tensor
     torch.optim.Optimizer._accelerator_graph_capture_health_check = lambda self: None
     torch.accelerator.current_accelerator = lambda check_available=False: torch.device(NAME)
+    torch.accelerator.reset_peak_memory_stats = lambda device: None
     torch.accelerator.device_count = lambda: 1
     torch.accelerator.max_memory_allocated = lambda device: now.peak
     torch.accelerator.synchronize = lambda device: waits.update([now.step])

@@ -77,9 +77,11 @@ def test_a_device_without_fused_attention_is_not_said_to_have_it():
 
 def test_a_default_micro_batch_that_runs_out_of_memory_is_halved():
     flags = [TUNED, *THERE[:-2], "--batch-size", 8, "--steps", 2]
-    commands = [*flags, "--out", "run"], [*flags, "--micro-batch-size", 4]
+    timed = [*flags[:-2], "--minutes", 0.001]
+    commands = [*flags, "--out", "run"], timed, [*flags, "--micro-batch-size", 4]
     result = on_stand_in("RTX 3060", *commands, env={"STAND_IN_SEQUENCES": "3"})
     assert "8 sequences a pass ran out of memory: using 2" in result.out
+    assert "8 sequences a pass ran out of memory; at 2" in result.out
     assert saved("run").cfg.micro_batch_size == 2
     result.refused("Out of memory", "--micro-batch-size 2")  # one that was asked for is kept to
 

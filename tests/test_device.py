@@ -7,7 +7,6 @@ import os
 from pathlib import Path
 
 import pytest
-import torch
 from test_resume import TORCHRUN
 
 from common.formats.metrics import read_summary
@@ -88,7 +87,6 @@ def test_resume(device):
 def test_the_estimate_against_the_allocators_peak(device, words):
     if device.type in ("cpu", "mps"):
         pytest.skip(f"torch reports no peak of the tensors on {device.type}")
-    torch.accelerator.reset_peak_memory_stats(device)
     flags = ["--preset", "124m", "--context-length", 1024, "--micro-batch-size", 2, "--no-save"]
     train(device, "run", *flags, "--precision", "auto", "--steps", 3, *words[1:], script=words[0])
     summary = read_summary(Path("run"))

@@ -96,6 +96,21 @@ def test_a_spike_is_not_divergence_but_a_collapse_is():
     assert not symptom([3.0] * 30 + [7.5] * 12 + [3.1] * 5)
 
 
+def test_collapsed_weights_are_not_saved_from_the_first_step_that_shows_it():
+    health = Health(vocab_size=50_000)
+    for step, loss in enumerate([3.0] * 30 + [7.5]):
+        health.add({"step": step, "train_loss": loss})
+    assert health.judge_weights(7.4) and not health.judge_weights(3.3)
+
+
+def test_a_best_loss_on_another_sample_is_not_compared_and_its_weights_stay():
+    call(TUNED, *RUN, "--steps", 2).ok()
+    best = Path("run/best.pt").read_bytes()
+    call(TUNED, *RUN, "--steps", 3, "--eval-tokens", 32).ok()
+    assert Path("run/step-2.pt").read_bytes() == best
+    assert load_checkpoint(Path("run/best.pt")).step == 3
+
+
 @pytest.mark.parametrize(
     "damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:999])]
 )

@@ -138,6 +138,21 @@ def test_the_kernels_equal_the_lessons_loss(kernel, size, monkeypatch):
     assert all(relative_error(a, b) < 1e-4 for a, b in zip(*results, strict=True))
 
 
+@pytest.mark.parametrize("name", ["fp32", "fp16"])
+def test_a_model_with_the_tuned_loss_ignores_targets_of_minus_100(name):
+    weights, (inputs, targets) = random_weights(), torch.randint(257, (2, 3, 16))
+    targets[:, :11] = -100
+    results = []
+    for on in (Speedups(chunked_loss=True), Speedups()):
+        model = sped_up(SMALL, weights, on, on_cpu(name))
+        with on_cpu(name).autocast():
+            loss = model(inputs, targets)
+        results.append(
+            [loss, *torch.autograd.grad(loss, [model.tok_emb.weight, model.out_head.weight])]
+        )
+    assert all(relative_error(a, b) < 5e-3 for a, b in zip(*results, strict=True))
+
+
 def test_the_lessons_loss_ignores_targets_of_minus_100_and_does_less_without_gradients():
     hidden, weight = (torch.randn(n, 8, dtype=torch.float64, requires_grad=True) for n in (9, 20))
     targets = torch.tensor([-100, -100, -100, -100, 0, 19, -100, 3, 3])

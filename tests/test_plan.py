@@ -55,9 +55,9 @@ def test_a_size_that_was_asked_for_is_tried_unless_it_is_hopeless():
     flags = ["--preset", "124m", "--batch-size", 32]
     doubtful = plan("RTX 3060", 10**8, *flags, "--micro-batch-size", 32, "--no-compile")
     assert not doubtful["fits"] and "Trying it all the same" in doubtful["notes"][0]
-    words = ["--simulate", "RTX 3060", "--data", "not-even-read.txt", "--preset", "1558m"]
-    call(PLAN, *words, "--ranks", 2).refused("03_opt_multi_gpu_fsdp.py on 16 ranks")
-    assert plan("RTX 3060", 10**8, "--preset", "1558m", "--ranks", 16, "--fsdp")["fits"]
+    words = ["--simulate", "T4", "--data", "not-even-read.txt", "--preset", "1558m"]
+    call(PLAN, *words, "--ranks", 2).refused("03_opt_multi_gpu_fsdp.py on 8 ranks")
+    assert plan("T4", 10**8, "--preset", "1558m", "--ranks", 8, "--fsdp")["fits"]
 
 
 def test_a_described_card_gets_a_range_and_names_its_assumption():

@@ -1,5 +1,7 @@
 """Put the tuned forms into a model, and read back which speed-ups it has."""
 
+import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -9,6 +11,7 @@ from .. import faster
 from ..config import Speedups
 from ..faster import example, first_width, swap
 from ..fp8 import convert_to_fp8
+from ..loss import IGNORED, chunked_cross_entropy
 from ..model import GELU, FeedForward, GPTModel, MultiHeadAttention
 from ..precision import Precision
 from ..qwen3 import Qwen3Attention, RMSNorm
@@ -53,9 +56,23 @@ def use_tuned_kernels(model: nn.Module, on: Speedups, precision: Precision | Non
     )
     if isinstance(model, GPTModel) and "loss" in vars(model):
         tiled = partial(tiled_cross_entropy, matmul=matmul)
-        faster.chunk_loss(model, fp32_cross_entropy if cpu_fp32 and not on.onednn else tiled)
+        kernel = fp32_cross_entropy if cpu_fp32 and not on.onednn else tiled
+        faster.chunk_loss(model, partial(loss_by_kernel, kernel))
     if cpu_fp32:
         _use_cpu_layers(model, on, matmul)
+
+
+def loss_by_kernel(
+    kernel: Callable, hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int
+) -> Tensor:
+    """The kernels always make gradients, and count every target. This gives them loss.py's ways."""
+    if not torch.is_grad_enabled():
+        return chunked_cross_entropy(hidden, weight, targets, vocab_size)
+    counts = targets != IGNORED
+    # A row of zeros gives the weights no gradient, and has a loss of log(vocab_size).
+    mean = kernel(hidden * counts[:, None], weight, targets * counts, vocab_size)
+    surplus = (~counts).sum() / counts.sum()
+    return mean * (1 + surplus) - surplus * math.log(vocab_size)
 
 
 def _use_cpu_layers(model: nn.Module, on: Speedups, matmul: Matmul) -> None:

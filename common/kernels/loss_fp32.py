@@ -5,7 +5,7 @@
 - The division by the sum goes onto the small matrices, not onto the logits.
 - The matmuls add straight into the gradient, which is never zeroed.
 
-Training's batches have no ignored targets, and this form does not know them.
+Every target counts here: apply.py deals with ignored ones.
 """
 
 import math
@@ -34,7 +34,8 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, vocab: int) -> Tensor:
         chunk = chunk_tokens(len(hidden), vocab, hidden.shape[1])
-        grad_weight, grad_hidden, losses = torch.empty_like(weight), [], []
+        grad_weight, losses = torch.empty_like(weight), []
+        grad_hidden: list[Tensor] = []
         grad_weight[vocab:] = 0
         head, space = weight[:vocab], hidden.new_empty(vocab * chunk)
         for x, y in zip(hidden.split(chunk), targets.split(chunk), strict=True):

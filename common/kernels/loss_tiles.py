@@ -2,7 +2,7 @@
 
 The targets' entries of `softmax - one_hot` are kept out of the matmuls, and fp16 gets scales of its
 own. On a CPU each chunk is also cut along the vocabulary, into tiles that fit the cache.
-Training's batches have no ignored targets, and this form does not know them.
+Every target counts here: apply.py deals with ignored ones.
 """
 
 from collections.abc import Callable

@@ -21,10 +21,10 @@ def fuses_attention(
         if hardware.backend == "nvidia":
             return not (precision.dtype == torch.bfloat16 and precision.emulated)
         return hardware.backend != "mps" or torch.__version__ >= "2.16"
-    qkv = torch.ones(3, 1, 2, 64, head_dim).to(device).requires_grad_()
+    q, k, v = (torch.ones(1, 2, 64, head_dim).to(device).requires_grad_() for _ in range(3))
     with suppress(RuntimeError), torch.enable_grad(), Audit() as audit:
         with precision.autocast():
-            context = F.scaled_dot_product_attention(*qkv, dropout_p=dropout, is_causal=True)
+            context = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
         audit.phase = "backward"
         context.sum().backward()
         operators = [(phase, operator) for phase, operator, _ in audit.flops]

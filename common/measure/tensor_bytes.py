@@ -57,7 +57,10 @@ def peak_tensor_bytes(step: Step) -> float:
     # A table's new gradient stands beside the old one. 03 also copies it, to send it.
     new_tables = 3 if step.shards else held + model.tie_head
     at_end = gradients + new_tables * table
-    return state + max(at_loss, at_end, gradients + share * _optimizer(step, weights, table))
+    at_update = gradients + share * _optimizer(step, weights, table)
+    # 03 evaluates a whole copy of the weights.
+    logits = 10 * model.vocab_size * min(step.tokens, 128 if step.on_cpu else GPU_CHUNK_TOKENS)
+    return state + max(at_loss, at_end, at_update, weights + logits if step.shards else 0)
 
 
 def _activations(step: Step) -> float:

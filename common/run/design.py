@@ -16,7 +16,7 @@ from ..measure.attention import fuses_attention
 from ..measure.flops import flops_per_token
 from ..measure.kernel_timing import timed_gains
 from ..model import State
-from ..support.errors import UserError
+from ..support.errors import UserError, is_out_of_memory
 from ..text.dataset import Dataset, open_dataset, training_bytes
 from ..text.learn import learn_tokenizer
 from ..text.request import DataRequest
@@ -94,11 +94,17 @@ def design_run(
 
     windows = count_windows(dataset.train, args.context_length)
     args = fill(args, {"computed_order": windows > MOST_LISTED_WINDOWS})
-    chosen = {"model": model, "speedups": fit.speedups, "micro_batch_size": fit.micro_batch_size}
+    chosen: dict = {
+        "model": model,
+        "speedups": fit.speedups,
+        "micro_batch_size": fit.micro_batch_size,
+    }
     chosen |= {"tokenizer": tokenizer.name}
     if not args.steps:
         trial = _as_config(fill(args, {"steps": 1}), chosen)
-        steps, note = _steps_in_minutes(trial, dataset, machine, world, budget)
+        may_halve = not args.micro_batch_size and world.size == 1
+        steps, note, micro = _steps_in_minutes(trial, dataset, machine, world, budget, may_halve)
+        chosen["micro_batch_size"] = micro
         if args.recipe == "modern" and steps > modern.most_steps(args, windows):
             steps = modern.most_steps(args, windows)
             note += (
@@ -170,8 +176,8 @@ def _timed_kernels(
     where = f"{precision.hardware.name}, {precision.name}"
     if args.script == "orig" or machine.device is None:
         return {}
-    if saved and saved.timed.get("where") == where:  # another kernel would round differently
-        return saved.timed
+    if saved and world.gather(saved.timed.get("where") == where)[0]:
+        return saved.timed  # another kernel would round differently
     return {
         "where": where,
         "gains": world.gather(timed_gains(precision) if world.is_main else {})[0],
@@ -197,19 +203,28 @@ def _acting_speedups(
 
 
 def _steps_in_minutes(
-    cfg: RunConfig, dataset: Dataset, machine: Machine, world: World, flops: float
-) -> tuple[int, str]:
+    cfg: RunConfig, dataset: Dataset, machine: Machine, world: World, flops: float, may_halve: bool
+) -> tuple[int, str, int]:
+    """The steps, a note, and the micro-batch that was found to fit."""
     assert cfg.minutes
-    budget = 60 * cfg.minutes
-    if machine.device is None or machine.ranks > world.size:
-        step_flops = cfg.tokens_per_step * flops_per_token(cfg.model, cfg.context_length)
-        seconds, how = budget * step_flops / flops, "would take about"
-    else:
-        trial_seconds = min(max(budget / 15, 2), 15)
-        seconds = seconds_per_step(cfg, dataset, machine.precision, world, trial_seconds)
-        how = "took"
+    budget, note = 60 * cfg.minutes, "a step would take about"
+    seconds = budget * cfg.tokens_per_step * flops_per_token(cfg.model, cfg.context_length) / flops
+    can_time = machine.device is not None and machine.ranks == world.size
+    for size in reversed(settings.divisors(cfg.micro_batch_size)) if can_time else ():
+        halved = f"{cfg.micro_batch_size} sequences a pass ran out of memory; at {size}, "
+        note = halved * (size < cfg.micro_batch_size) + "a step took"
+        try:
+            trial, trial_seconds = replace(cfg, micro_batch_size=size), min(max(budget / 15, 2), 15)
+            seconds = seconds_per_step(trial, dataset, machine.precision, world, trial_seconds)
+        except RuntimeError as error:
+            if not (may_halve and size > 1 and is_out_of_memory(error)):
+                raise
+        else:
+            cfg = trial
+            break
     steps = max(round(budget / seconds), 1)
-    return steps, f"a step {how} {seconds:.3g} s, so {cfg.minutes:g} minute(s) are {steps:,} steps"
+    note += f" {seconds:.3g} s, so {budget / 60:g} minute(s) are {steps:,} steps"
+    return steps, note, cfg.micro_batch_size
 
 
 def _as_config(args: Namespace, chosen: dict) -> RunConfig:

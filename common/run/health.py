@@ -51,6 +51,8 @@ class Health:
     def judge_weights(self, loss: float) -> str:
         if loss > self.untrained + WORSE_THAN_UNTRAINED:
             return f"the loss is {loss:.3g}, and an untrained model's is {self.untrained:.3g}"
+        if self.recent and min(loss, self.recent[-1]) > self.lowest + COLLAPSE:
+            return f"the loss has risen from {self.lowest:.3g} to {loss:.3g}"
         return self.symptom()
 
     def verdict(self, evaluations: list[dict]) -> str:

@@ -1,5 +1,6 @@
 """The weights that a run keeps: its checkpoint, the one before, the best, and snapshots."""
 
+import shutil
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from ..support.errors import UserError
 from ..support.shards import is_sharded, shard_like
 from .plan import Plan
 
+DIVERGED = "diverged.pt"
 DAMAGED = "checkpoint-damaged.pt"
 
 
@@ -43,8 +45,13 @@ class Keeper:
                 same_model = (
                     replace(best.cfg.model, drop_rate=plan.cfg.model.drop_rate) == plan.cfg.model
                 )
-                if best.val_loss is not None and same_text and same_model:
+                same_sample = best.cfg.eval_tokens == plan.cfg.eval_tokens
+                if best.val_loss is not None and same_text and same_model and same_sample:
                     self.best = best.val_loss, best.step
+                elif (
+                    best.step
+                ):  # its loss cannot be compared with this run's, and it must not be lost
+                    shutil.copy(self.path / BEST, self.path / f"step-{best.step}.pt")
         self.best = self.world.gather(self.best)[0]
 
     def restore(self, saved: Checkpoint) -> None:
@@ -91,8 +98,8 @@ class Keeper:
             )
             self.best = val_loss, step
 
-    def snapshot(self, model: GPTModel, step: int, seconds: float) -> None:
-        self._write(f"step-{step}.pt", self._bare(step, seconds, model.weights()))
+    def snapshot(self, model: GPTModel, step: int, seconds: float, name: str = "") -> None:
+        self._write(name or f"step-{step}.pt", self._bare(step, seconds, model.weights()))
 
     def _bare(self, step: int, seconds: float, weights: State) -> Checkpoint:
         plan, dataset = self.plan, self.plan.data.dataset

@@ -132,7 +132,7 @@ def _add_training(parser: Parser, book: bool) -> None:
     length = real(lambda value: 0 < value <= 1e6, "above 0 and at most a million")
     share = real(lambda value: 0 <= value <= 1, "from 0 to 1")
     add("--config", metavar="FILE", help="flags from a TOML file; the command line overrules it")
-    add("--steps", type=whole(1), help="optimizer steps (default: the preset's, to 3 epochs)")
+    add("--steps", type=whole(1), help="optimizer steps (default: the preset's, or fewer)")
     add("--epochs", type=length, help="passes over the training text, instead of --steps")
     add("--minutes", type=length, help="of training, instead of --steps")
     add("--dry-run", action="store_true", help="one step of everything")

@@ -5,6 +5,8 @@ from argparse import Namespace
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
+import torch
+
 from ..config import RunConfig
 from ..data import TrainingData
 from ..distributed import World
@@ -65,6 +67,8 @@ class Plan:
 
 def plan_run(args: Namespace, precision: Precision, world: World) -> Plan:
     _refuse_what_cannot_work(args, precision)
+    if precision.hardware.is_gpu:  # an earlier run in this process may have taken more
+        torch.accelerator.reset_peak_memory_stats(world.device)
     folder = RunFolder(args.out.expanduser(), world) if args.out else None
     try:
         saved, warning = _open_for_resume(folder, args) if folder else (None, "")

@@ -7,6 +7,8 @@ import uuid
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from typing import ClassVar
+from weakref import WeakSet
 
 from filelock import FileLock, Timeout
 
@@ -22,6 +24,8 @@ SHARED_DISK_SECONDS = 15  # a network file system may take a moment to show a ne
 
 class RunFolder:
     """Every rank holds one. Only rank 0 writes."""
+
+    claimed: ClassVar[WeakSet["RunFolder"]] = WeakSet()  # by this process
 
     def __init__(self, path: Path, world: World) -> None:
         self.path, self.world = path, world
@@ -89,6 +93,7 @@ class RunFolder:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire(timeout=1)
+            self.claimed.add(self)
         except Timeout:
             raise UserError(
                 f"{self.path} is in use by another live run. Stop it, or choose another --out."

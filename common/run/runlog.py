@@ -27,7 +27,7 @@ from ..support.shards import is_sharded, whole
 from .fit import smaller_batch_advice
 from .health import Health, loss_of_weights
 from .inference import INFERENCE
-from .keeper import Keeper
+from .keeper import DIVERGED, Keeper
 from .plan import Plan
 from .progress import Progress
 from .report import opening_report, row
@@ -105,7 +105,7 @@ class Run:
         self._evaluate_if_due()  # before any training, or if the last run died in it
         left = range(self.step + 1, self.cfg.steps + 1)
         for line in self.evaluations[-1:] if left and not self.output.no_save else ():
-            if line["step"] == self.step and not self.keeper.best:  # format 1 kept no best.pt
+            if line["step"] == self.step and line.get("format_version") == 1:  # it kept no best.pt
                 seconds = self.clock.train_seconds
                 self.keeper.keep_if_best(self._whole_model(), self.step, seconds, line["val_loss"])
         profiler = None
@@ -150,9 +150,9 @@ class Run:
             self._save(last_chance=self.step == self.cfg.steps)
         self._evaluate_if_due()
 
-    def _vote(self, *wishes: object) -> list[int]:
+    def _vote(self, *wishes: object) -> list[bool]:
         """Signals and clocks differ by rank, so the ranks vote, and all act at the same moment."""
-        return self.world.sum(torch.tensor([bool(wish) for wish in wishes]).long()).tolist()
+        return self.world.sum(torch.tensor([bool(wish) for wish in wishes]).long()).bool().tolist()
 
     def _is_due(self, every: int | None) -> bool:
         return self.step == self.cfg.steps or bool(every and self.step % every == 0)
@@ -171,13 +171,14 @@ class Run:
             weights[name] = weights[name][: self.cfg.model.vocab_size]
         model = model_with(self.cfg.model, weights)
         apply_speedups(model, INFERENCE, self.plan.precision)
-        return model.to(self.world.device)
+        return model.requires_grad_(False).to(self.world.device)  # autocast then keeps no copies
 
     def _read_losses(self) -> None:
         if not self.unread:
             return
         values = self.world.sum(torch.stack(self.unread).cpu().double()) / self.world.size
-        tokens, lines = self.cfg.tokens_per_step, []
+        tokens = self.cfg.tokens_per_step
+        lines: list[dict] = []
         self.clock.lap(len(values) * tokens)
         speed = self.clock.laps[-1][0] / self.clock.laps[-1][1]
         steps = range(self.step - len(values) + 1, self.step + 1)
@@ -243,8 +244,14 @@ class Run:
             if not math.isfinite(loss):
                 raise self._diverged(f"The model's output is not finite after step {self.step}")
             symptom = self.health.judge_weights(loss)
-            if symptom and last_chance:
-                raise self._diverged(f"The run has diverged by step {self.step}: {symptom}")
+            if symptom and last_chance:  # it may be only a spike, so they are not thrown away
+                self.keeper.snapshot(
+                    self._whole_model(), self.step, self.clock.train_seconds, DIVERGED
+                )
+                raise self._diverged(
+                    f"The run has diverged by step {self.step}: {symptom}. "
+                    f"Those weights are set aside as {DIVERGED}"
+                )
             if symptom:
                 self.progress.say(f"Warning: step {self.step} was not saved, as {symptom}.")
             else:

@@ -30,6 +30,7 @@ def seconds_per_step(
     cfg: RunConfig, dataset: Dataset, precision: Precision, world: World, seconds: float
 ) -> float:
     """All ranks call this, and get the same answer after about `seconds`."""
+    gc.collect()  # the model of a try that ran out of memory
     rate = _time_steps(cfg, dataset, precision, world, seconds)
     gc.collect()  # the model must be gone before the real one is built
     return max(world.gather(rate))

@@ -4,6 +4,7 @@ whether the micro-batch really fits."""
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,16 +28,15 @@ def buffers_kept(model: GPTModel) -> Iterator[None]:
         model.get_buffer(name).copy_(value)
 
 
-def warm_up(plan: Plan, model: GPTModel, optimizer: torch.optim.Optimizer, forward: Forward) -> str:
+def warm_up(plan: Plan, model: GPTModel, optimizer: torch.optim.Optimizer, forward: Any) -> str:
     """If a default micro-batch runs out of memory, the plan gets a smaller one. Returns a note."""
-    first = plan.cfg.micro_batch_size
-    no_sync = getattr(forward, "no_sync", None)  # DDP: one rank must be able to fail alone
+    first, ddp = plan.cfg.micro_batch_size, hasattr(forward, "no_sync")
     while True:
         smaller = divisors(plan.cfg.micro_batch_size)[:-1]
         fits = True
         try:
-            with no_sync() if no_sync else nullcontext():
-                _one_pass(plan, forward, _still_to_allocate(plan, model, optimizer))
+            with forward.no_sync() if ddp else nullcontext():  # one rank must be able to fail alone
+                _one_pass(plan, forward, _as_in_a_later_step(plan, model, optimizer, ddp))
         except (RuntimeError, MemoryError) as error:
             fixed = plan.output.micro_batch_size or not smaller or is_sharded(model)
             if fixed or not is_out_of_memory(error):
@@ -46,30 +46,35 @@ def warm_up(plan: Plan, model: GPTModel, optimizer: torch.optim.Optimizer, forwa
         if all(plan.world.gather(fits)):
             break
         plan.cfg = plan.data.cfg = replace(plan.cfg, micro_batch_size=smaller[-1])
-    if no_sync:
-        _one_pass(plan, forward, 0)
+        if ddp:  # or a rank that failed in forward would wait for the others' buffers
+            forward.require_forward_param_sync = False
+    if ddp:
+        _one_pass(plan, forward, None)
         model.zero_grad(set_to_none=False)  # they are now views of DDP's buckets
     size = plan.cfg.micro_batch_size
     return "" if size == first else f"{first} sequences a pass ran out of memory: using {size}"
 
 
-def _one_pass(plan: Plan, forward: Forward, reserved_bytes: int) -> None:
-    reserved = torch.empty(reserved_bytes, dtype=torch.uint8, device=plan.world.device)
+def _one_pass(plan: Plan, forward: Forward, held_meanwhile: Tensor | None) -> None:
     with plan.precision.autocast():
         loss = forward(*plan.data.micro_batches(1)[0])
     loss.backward()
-    del reserved
 
 
-def _still_to_allocate(plan: Plan, model: GPTModel, optimizer: torch.optim.Optimizer) -> int:
-    """What later passes will find taken: the optimizer's state, and earlier passes' gradients."""
+def _as_in_a_later_step(
+    plan: Plan, model: GPTModel, optimizer: torch.optim.Optimizer, ddp: bool
+) -> Tensor | None:
+    """Take the memory that later passes will find taken: earlier passes' gradients, and (as the
+    tensor returned) the optimizer's state."""
     if plan.world.device.type == "cpu" or is_sharded(model):
-        return 0  # untouched memory proves nothing on a CPU, and 03 cannot try again
+        return None  # untouched memory proves nothing on a CPU, and 03 cannot try again
     accumulating = plan.cfg.micro_batch_size * plan.world.size < plan.cfg.batch_size
-    total = 0
+    state_bytes = 0
     for group in optimizer.param_groups:
         averages = 0 if optimizer.state else 1 if group.get("muon") else 2
-        total += (averages + accumulating) * sum(
-            p.nbytes for p in group["params"] if p.requires_grad
-        )
-    return total
+        for parameter in (p for p in group["params"] if p.requires_grad):
+            if accumulating or ddp:
+                parameter.grad = torch.zeros_like(parameter)
+            # DDP's buckets stand beside these gradients now, and will hold them later.
+            state_bytes += max(averages - ddp, 0) * parameter.nbytes
+    return torch.empty(state_bytes, dtype=torch.uint8, device=plan.world.device)

@@ -73,12 +73,11 @@ def _takes_a_matmul(plain: Any) -> Any:
     ) -> Any:
         if matmul is None:
             return plain(hidden, weight, targets, vocab_size, chunk_tokens=chunk_tokens, **others)
+        from ...kernels.apply import loss_by_kernel
         from ...kernels.loss_tiles import tiled_cross_entropy
 
-        counted = targets != -100
-        hidden, targets = hidden[counted], targets[counted]
-        rows = vocab_size or len(weight)
-        return tiled_cross_entropy(hidden, weight, targets, rows, matmul, chunk_tokens)
+        kernel = functools.partial(tiled_cross_entropy, matmul=matmul, chunk_tokens=chunk_tokens)
+        return loss_by_kernel(kernel, hidden, weight, targets, vocab_size or len(weight))
 
     functools.update_wrapper(chunked_cross_entropy, plain)
     del chunked_cross_entropy.__wrapped__  # type: ignore[attr-defined]  # its signature is its own

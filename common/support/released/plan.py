@@ -11,6 +11,7 @@ from ...run.options import parse_options
 from ...run.plan import Plan
 from ...run.resume import as_flags
 from ...run.speedups import reuses_memory
+from .settings import fit_micro_batch
 
 
 def plan_run(args: Namespace, precision: Precision, world: World) -> Plan:
@@ -18,9 +19,6 @@ def plan_run(args: Namespace, precision: Precision, world: World) -> Plan:
         reuse_freed_memory()
     flags = Namespace(**vars(parse_options("ddp", [])) | vars(args))
     made = plan.plan_run(flags, precision, world)
-    if flags.script == "orig":  # its loop takes the batch in one pass
-        made.cfg = made.data.cfg = replace(made.cfg, micro_batch_size=made.cfg.batch_size)
-        flags.micro_batch_size = made.cfg.batch_size
     filled: tuple[str, ...] = (
         "preset",
         "recipe",
@@ -34,4 +32,8 @@ def plan_run(args: Namespace, precision: Precision, world: World) -> Plan:
     filled += ("weight_decay", "optimizer", "eval_tokens", "eval_every", "steps", "warmup_steps")
     for namespace in (args, flags):
         vars(namespace).update({name: as_flags(made.cfg)[name] for name in filled})
+    if flags.script == "orig":  # its loop takes the batch in one pass, or not at all
+        size, _ = fit_micro_batch(flags, made.cfg.model, made.cfg.speedups, precision, world)
+        made.cfg = made.data.cfg = replace(made.cfg, micro_batch_size=size)
+        flags.micro_batch_size = size
     return made
