@@ -90,45 +90,18 @@ def test_a_modern_run_is_a_stock_qwen3_there_and_back(tie):
 )
 def test_llama_cpp_gives_our_tokens_and_our_greedy_text(flags):
     def llama(program, *words):
-        words = [f"llama-{program}", "-m", "m.gguf", "-f", "prompt.txt", "--no-escape", *words]
-        return subprocess.run(
-            words, capture_output=True, check=True, stdin=subprocess.DEVNULL
-        ).stdout
+        words = [f"llama-{program}", "-m", "m.gguf", *words]
+        return subprocess.run(words, capture_output=True, check=True).stdout.decode()
 
     shape = ["--n-layers", 2, "--context-length", 32, "--steps", 60, "--lr", 0.01]
     call(TUNED, *BRIEF, *flags, *shape, "--data", write_text(), "--out", "run").ok()
     call(CONVERT, "--model", "run", "--to", "gguf", "--out", "m.gguf").ok()
     Path("prompt.txt").write_bytes(MIXED.encode())
-    ids = json.loads(llama("tokenize", "--ids", "--log-disable"))
+    ids = json.loads(llama("tokenize", "-f", "prompt.txt", "--no-escape", "--ids", "--log-disable"))
     assert ids == load_pretrained("run").tokenizer.encode(MIXED).tolist()
-    Path("prompt.txt").write_bytes(b"The value")
-    greedy = [
-        "-n",
-        "12",
-        "--temp",
-        "0",
-        "-no-cnv",
-        "-t",
-        "1",
-        "-ctk",
-        "f32",
-        "-ctv",
-        "f32",
-        "-fa",
-        "off",
-    ]
-    ours = call(
-        SAMPLE,
-        "--model",
-        "run",
-        "--prompt",
-        "The value",
-        "--max-new-tokens",
-        12,
-        "--temperature",
-        0,
-    )
-    assert llama("completion", *greedy).decode().strip() == ours.ok().out.strip()
+    greedy = ["--prompt", "The value", "--max-new-tokens", 12, "--temperature", 0]
+    ours = call(SAMPLE, "--model", "run", *greedy).ok().out
+    assert llama("simple", "-n", "12", "The value").strip() == ours.strip()
 
 
 def test_a_gguf_file_holds_the_weights_and_the_tokenizer():

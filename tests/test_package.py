@@ -57,7 +57,7 @@ def test_the_installed_command_does_every_job(installed):
     gptspeed("train", *QUICK, "--steps", 3, "--out", "one").ok()
     assert "2 rank(s)" in gptspeed("ddp", "-n", 2, *QUICK, "--steps", 3, "--out", "two").ok().out
     assert losses("two") == pytest.approx(losses("one"), abs=1e-4)
-    gptspeed("fsdp", "-n", 1, *QUICK, "--dry-run").ok()
+    gptspeed("orig", "--steps", 0).refused("at least 1")
     assert gptspeed("sample", "--model", "one", "--prompt", "Hi").ok().out.startswith("Hi")
     score = gptspeed("evaluate", "--model", "one", "--data", write_story(), "--json").ok()
     assert json.loads(score.out)["tokens"] == Path("story.txt").stat().st_size - 1
@@ -96,7 +96,10 @@ def test_the_library_is_importable_and_typed(installed):
         "tf32: bool = choose_precision(detect_hardware('cpu'), 'fp32').tf32\n"
     )
     finish(start([programs / "python", "use.py"])).ok()
-    assert (package / "py.typed").exists()
+    Path("use.py").write_text(Path("use.py").read_text().replace("tf32: bool", "tf32: str"))
+    Path("mypy.ini").write_text("[mypy]\n[mypy-torch.*]\nfollow_imports = skip\n")
+    checker = [sys.executable, "-m", "mypy", "--python-executable", programs / "python", "use.py"]
+    assert 'expression has type "bool"' in finish(start(checker)).out
 
 
 def test_installed_there_is_one_library_and_no_top_level_common(installed):

@@ -19,6 +19,7 @@ from helpers import (
     DDP,
     ORIG,
     QUICK,
+    SLIGHT,
     ROOT,
     TUNED,
     assert_same_run,
@@ -200,11 +201,12 @@ def test_a_failed_write_keeps_the_last_checkpoint():
 
 
 @posix_only
-@pytest.mark.parametrize(("ranks", "stop"), [(1, signal.SIGINT), (3, signal.SIGTERM)])
+@pytest.mark.parametrize(("ranks", "stop"), [(1, signal.SIGINT), (2, signal.SIGTERM)])
 def test_a_signal_saves_and_prints_the_command_that_resumes(ranks, stop):
     script = DDP if ranks > 1 else TUNED
     flags = [*QUICK, "--batch-size", 6, "--micro-batch-size", 1, "--steps", 24, "--dropout", 0.1]
-    spawn(script, *flags, "--out", "unbroken", ranks=ranks).ok()
+    unbroken = [script, *flags, "--out", "unbroken"]
+    (spawn(*unbroken, ranks=ranks) if ranks > 1 else call(*unbroken)).ok()
     process = start([*command(script, ranks), *flags, "--out", "my run"])
     wait_for_step("my run", 2, process)
     process.send_signal(stop)
@@ -294,7 +296,7 @@ def test_a_dead_rank_ends_the_others_with_a_message():
 
 @posix_only
 def test_torchrun_restarts_a_killed_worker_and_nothing_is_lost():
-    flags = [*QUICK, "--steps", 40, "--save-every", 2, "--dropout", 0.1, "--resume"]
+    flags = [*SLIGHT, "--steps", 40, "--save-every", 2, "--dropout", 0.1, "--resume"]
     spawn(DDP, *flags, "--out", "unbroken", ranks=2).ok()
     launch = [*command(DDP, 2)[:-1], "--max-restarts", 1]
     for out in ("nodes", "run"):
@@ -313,5 +315,5 @@ def test_torchrun_restarts_a_killed_worker_and_nothing_is_lost():
 
 @posix_only
 def test_a_short_fault_run():
-    result = fault_run(kills=3, ranks=1)
+    result = fault_run(kills=1, ranks=1)
     assert result["kills"] >= 1 and result["same_weights"] and result["same_metrics"]

@@ -213,7 +213,7 @@ def test_the_learning_rate_warms_up_and_decays(monkeypatch):
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 def test_compiled_ddp_matches_eager_and_never_recompiles():
-    flags = [*QUICK, "--steps", 4, "--eval-every", 2, "--micro-batch-size", 1]
+    flags = [*SLIGHT, "--n-layers", 1, "--steps", 4, "--eval-every", 2, "--micro-batch-size", 1]
     call(TUNED, *flags, "--out", "eager").ok()
     logs = {"TORCH_LOGS": "recompiles,graph_breaks"}
     result = spawn(DDP, *flags, "--compile", "--out", "compiled", ranks=2, env=logs).ok()
