@@ -27,8 +27,9 @@ def draw_bits() -> None:
         for place, colour in enumerate(["0.6", *["C1"] * exponent, *["C0"] * mantissa], first):
             axes.barh(row, 0.88, 0.7, left=place, color=colour)
         axes.text(9.2 + mantissa, row, f"{exponent} + {mantissa}", va="center", fontsize=9)
-    axes.text(8.9, -0.6, "sign, exponent: range", color="C1", ha="right")
-    axes.text(9.2, -0.6, "mantissa: precision", color="C0")
+    axes.text(0.44, -0.6, "sign", color="0.4", ha="center")
+    axes.text(8.7, -0.6, "exponent: range", color="C1", ha="right")
+    axes.text(9.4, -0.6, "mantissa: precision", color="C0")
     axes.set_yticks(range(len(FORMATS)), FORMATS)
     axes.set(xlim=(-0.2, 35), ylim=(5.5, -1.1), xticks=[])
     axes.tick_params(length=0)

@@ -82,7 +82,7 @@ def train(config: dict, batches: Tensor, ideas: list[str], device: torch.device)
     return torch.stack(losses).tolist()
 
 
-def main(steps: int = 12, batch_size: int = 4) -> None:
+def main(steps: int = 8, batch_size: int = 4) -> None:
     if not find_spec("llms_from_scratch"):
         sys.exit(f"error: this example needs the book's package.\n\n{__doc__}")
     device, _ = select_device()

@@ -25,7 +25,7 @@ def main() -> None:
     add("--out", type=Path, metavar="DIR", help="for JSON and chart (default: new, under runs/)")
     add = parser.add_argument_group("the second flight").add_argument
     add("--learning", action="store_true", help="climb to the modern recipe, in equal time")
-    add("--minutes", type=positive, default=0.4, help="of training on each of those rungs")
+    add("--minutes", type=positive, default=0.3, help="of training on each of those rungs")
     add("--data", nargs="+", action="extend", metavar="PATH", help="(default: built-in corpus)")
     add_device_options(parser, ("auto", "fp32", "bf16", "fp16"))
     args = parser.parse_args()

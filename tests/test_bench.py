@@ -56,6 +56,7 @@ def test_noise_and_a_drifting_loss_are_called_out():
     assert not clear["within_noise"] and not clear["loss_matches"] and clear["gain"] == 2
 
 
+@pytest.mark.slow
 def test_the_ladder_runs():
     flags = ["--tokenizer", "bytes", "--batch-size", 1, "--steps", 2, "--rounds", 1, "--out", "out"]
     flags = [SCRIPTS / "speed_ladder.py", *flags, "--device", "cpu", "--precision", "fp32"]
@@ -77,6 +78,7 @@ def test_the_peers_have_our_shape():
     assert counts == [count_parameters(SMALL), count_parameters(SMALL) + qkv_bias]
 
 
+@pytest.mark.slow
 def test_the_quick_benchmark_needs_no_network_and_writes_its_table(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", "empty")
@@ -105,6 +107,7 @@ def test_time_to_quality_stops_each_rival_at_the_books_loss(monkeypatch):
     assert "not reached" in adamw and "10.0" in muon
 
 
+@pytest.mark.slow
 def test_the_second_flight_runs_and_changes_the_flags_of_the_rung_below(monkeypatch):
     rungs = list(learning.learning_rungs().values())
     assert all(a != b for a, b in pairwise(rungs)) and rungs[-1] == {"recipe": "modern"}

@@ -4,6 +4,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 from test_text_downloads import server as server
 from test_text_files import TEXT, write
@@ -15,6 +16,7 @@ from common.text.token_cache import Corpus
 from helpers import CPU, QUICK, TUNED, spawn
 
 
+@pytest.mark.slow
 def test_the_locale_plays_no_part():
     write("a.txt", TEXT * 10)
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
@@ -22,6 +24,7 @@ def test_the_locale_plays_no_part():
     assert f"{len(TEXT.encode()) * 10} tokens" in spawn(TUNED, *flags, env=ascii_only).ok().out
 
 
+@pytest.mark.slow
 def test_an_unreachable_hub_names_the_offline_routes(server):
     env = {"HF_ENDPOINT": server.url, "HF_HOME": str(Path("hub").resolve())}
     spawn(TUNED, "--dry-run", env=env).refused("--tokenizer bytes", "vocab.json", "HF_ENDPOINT")

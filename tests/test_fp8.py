@@ -184,6 +184,7 @@ def test_layers_that_do_not_fit_are_left_and_reported():
     assert "0 converted" in report and "8 left, as their widths" in report
 
 
+@pytest.mark.slow
 def test_training_in_fp8_tracks_fp32_and_saves_ordinary_weights():
     flags = [*QUICK, "--steps", 8, "--micro-batch-size", 1]
     call(TUNED, *flags, "--out", "fp32").ok()
@@ -194,6 +195,7 @@ def test_training_in_fp8_tracks_fp32_and_saves_ordinary_weights():
     assert kinds[0] == kinds[1]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 def test_the_compiled_layer_equals_the_eager_one():
     plain, x, grad = nn.Linear(32, 48), torch.randn(21, 32), torch.randn(21, 48)

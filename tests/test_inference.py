@@ -60,6 +60,7 @@ def test_a_character_split_across_tokens_comes_out_whole(monkeypatch):
     assert list(filter(None, pieces)) == ["é", "🙂"]
 
 
+@pytest.mark.slow
 def test_the_sample_command():
     call(TUNED, *QUICK, "--dry-run", "--out", "run").ok()
 
@@ -94,6 +95,7 @@ def test_a_tie_is_won_by_one_token_only():
     assert evaluate(sped_up(SMALL, weights), tokens, 16, FP32, World(CPU)).correct == 2
 
 
+@pytest.mark.slow
 def test_counts_are_exact_in_bf16_and_on_two_ranks():
     weights = random_weights()  # made to predict "a", whatever it reads
     weights["final_norm.weight"].zero_()

@@ -69,6 +69,7 @@ def test_an_overfitted_run_says_so_and_keeps_its_best_weights():
     assert torch.equal(heads[0], heads[1]) and not torch.equal(heads[0], heads[2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lr", [15, 1e3])
 def test_a_diverging_run_spares_the_checkpoint_and_the_remedy_works(lr):
     call(TUNED, *RUN, "--steps", 20).ok()
@@ -111,6 +112,7 @@ def test_a_best_loss_on_another_sample_is_not_compared_and_its_weights_stay():
     assert load_checkpoint(Path("run/best.pt")).step == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:999])]
 )

@@ -28,6 +28,7 @@ SWITCHES += ["recompute_gelu", "activation_checkpointing"] + ["onednn"] * onednn
 FAST = Speedups(**dict.fromkeys(SWITCHES, True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tuned", [None, on_cpu("fp32")], ids=["simple", "tuned"])
 @pytest.mark.parametrize(
     "cfg",
@@ -230,6 +231,7 @@ def test_attention_dropout_applies_in_training_and_never_in_evaluation(device):
     assert torch.equal(attention(x), attention(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "chunked", "arch"),
     [

@@ -116,6 +116,7 @@ def test_a_gguf_file_holds_the_weights_and_the_tokenizer():
     assert not list(Path().glob("*partial*"))
 
 
+@pytest.mark.slow
 def test_minutes_become_steps_once_and_resume_stays_exact(monkeypatch):
     clock = iter(np.arange(0, 1e4, 0.5))  # the trial reads it once a step
     monkeypatch.setattr(trial, "now", lambda device: next(clock))

@@ -27,6 +27,7 @@ def plan(card, count, *flags):
     return json.loads(call(PLAN, *words).ok().out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [5_000, 340_000, 2_000_000, 30_000_000])
 def test_no_gpu_gets_fewer_steps_than_a_cpu_and_every_default_fits(count):
     on_cpu = plan("CPU", count)
@@ -39,6 +40,7 @@ def test_no_gpu_gets_fewer_steps_than_a_cpu_and_every_default_fits(count):
         assert there["preset"] == {2_000_000: "small", 30_000_000: large}.get(count, "tiny")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 6, 8])
 def test_a_long_text_keeps_each_gpu_busy_and_is_compiled(ranks):
     there = plan("H100", 10**9, "--ranks", ranks)

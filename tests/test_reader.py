@@ -68,6 +68,7 @@ def edited(monkeypatch):
     monkeypatch.setattr(plain.GPTModel, "embed", counting_embed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words", [[ORIG], [TUNED, "--optimizer", "muon"], [DDP]], ids=["00", "01", "02"]
 )
@@ -106,6 +107,7 @@ EDITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", EDITS)
 def test_no_speed_up_undoes_an_edit(edit, monkeypatch):
     flags = [*SLIGHT, "--steps", 3, "--dropout", 0]

@@ -64,6 +64,7 @@ def test_a_mistake_in_the_file_is_named(text, words):
     call(TUNED, "--config", "my.toml").refused(*words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [[ORIG], [TUNED, "--schedule", "linear", "--final-lr-share", 0.5, "--no-pad-vocab"]],
@@ -153,6 +154,7 @@ def test_a_failing_logger_never_stops_training(method, monkeypatch):
     assert out.count("TensorBoard failed") == (method != "close") and saved("run").step == 3
 
 
+@pytest.mark.slow
 def test_runs_are_labelled_by_what_differs_and_tabulated():
     names = ["_a", "b $x^$|\x1b[31m"] if os.name != "nt" else ["_a", "b $x^$"]
     for name, lr in zip(names, (0.001, 0.002), strict=True):

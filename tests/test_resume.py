@@ -19,8 +19,8 @@ from helpers import (
     DDP,
     ORIG,
     QUICK,
-    SLIGHT,
     ROOT,
+    SLIGHT,
     TUNED,
     assert_same_run,
     call,
@@ -39,6 +39,7 @@ from helpers import (
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "extra"),
     [
@@ -186,6 +187,7 @@ def test_running_out_of_memory_names_a_micro_batch_size(monkeypatch):
     call(TUNED, *QUICK).refused("Out of memory", "--micro-batch-size 2")
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_failed_write_keeps_the_last_checkpoint():
     import resource
@@ -200,6 +202,7 @@ def test_a_failed_write_keeps_the_last_checkpoint():
     assert saved("run").step == 1 and not list(Path("run").glob("*.partial"))
 
 
+@pytest.mark.slow
 @posix_only
 @pytest.mark.parametrize(("ranks", "stop"), [(1, signal.SIGINT), (2, signal.SIGTERM)])
 def test_a_signal_saves_and_prints_the_command_that_resumes(ranks, stop):
@@ -216,6 +219,7 @@ def test_a_signal_saves_and_prints_the_command_that_resumes(ranks, stop):
     assert_same_run("my run", "unbroken")
 
 
+@pytest.mark.slow
 @posix_only
 def test_ctrl_c_saves_although_it_also_ended_the_pipe():
     process = start([*command(TUNED), *QUICK, "--steps", 9999, "--eval-every", 1, "--out", "run"])
@@ -226,6 +230,7 @@ def test_ctrl_c_saves_although_it_also_ended_the_pipe():
     assert process.wait(120) == 130 and saved("run").step == len(losses("run"))
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_live_folder_is_not_shared_and_a_second_ctrl_c_stops_at_once():
     flags = [*QUICK, "--batch-size", 128, "--steps", 9999, "--out", "run", "--resume"]
@@ -239,6 +244,7 @@ def test_a_live_folder_is_not_shared_and_a_second_ctrl_c_stops_at_once():
     assert finish(process).code == -signal.SIGINT
 
 
+@pytest.mark.slow
 def test_another_number_of_ranks_continues_on_the_same_data():
     flags = [*QUICK, "--steps", 6, "--save-every", 3, "--optimizer", "muon", "--resume"]
     call(TUNED, *flags, "--out", "unbroken").ok()
@@ -265,6 +271,7 @@ def two_nodes(flags, folders=(".", "."), restarts=0):
     ]
 
 
+@pytest.mark.slow
 def test_two_launchers_give_the_losses_of_one_process():
     flags = ["--steps", 5, "--micro-batch-size", 1]
     call(TUNED, *QUICK, *flags, "--out", "one").ok()
@@ -273,6 +280,7 @@ def test_two_launchers_give_the_losses_of_one_process():
     assert "Compute dtype" in first.out and not second.out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "words"), [(0, "--out must be on a disk"), (1, "differ in: data")]
 )
@@ -284,6 +292,7 @@ def test_machines_that_do_not_share_a_disk_say_so(seed, words):
         finish(node).refused(words)
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_dead_rank_ends_the_others_with_a_message():
     first, second = two_nodes(["--steps", 9999, "--save-every", 2, "--out", "run"])
@@ -294,6 +303,7 @@ def test_a_dead_rank_ends_the_others_with_a_message():
     assert saved("run").step >= 2
 
 
+@pytest.mark.slow
 @posix_only
 def test_torchrun_restarts_a_killed_worker_and_nothing_is_lost():
     flags = [*SLIGHT, "--steps", 40, "--save-every", 2, "--dropout", 0.1, "--resume"]
@@ -313,6 +323,7 @@ def test_torchrun_restarts_a_killed_worker_and_nothing_is_lost():
     ]
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_short_fault_run():
     result = fault_run(kills=1, ranks=1)

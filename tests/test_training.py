@@ -41,6 +41,7 @@ from helpers import (
 SMOKE = [(ORIG, "fp32")] + [(s, p) for s in (TUNED, DDP) for p in ("fp32", "bf16", "fp16")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "mps", "cuda"])
 @pytest.mark.parametrize(("script", "precision"), SMOKE, ids=lambda v: getattr(v, "stem", v))
 def test_the_loss_falls(script, precision, device, tmp_path):
@@ -55,6 +56,7 @@ def test_the_loss_falls(script, precision, device, tmp_path):
     assert f"100.0% {precision}" in result.out
 
 
+@pytest.mark.slow
 @pytest.mark.unabridged
 def test_what_the_reader_sees_and_keeps():
     flags = ["--steps", 3, "--batch-size", 4, "--micro-batch-size", 1, "--context-length", 8]
@@ -80,6 +82,7 @@ def test_what_the_reader_sees_and_keeps():
     assert [event.value for event in events] == pytest.approx(losses(folder))
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_terminal_gets_a_bar():
     import fcntl
@@ -98,6 +101,7 @@ def test_a_terminal_gets_a_bar():
     assert re.search(rb"step 3/3 \|.+\| loss \d.+tokens/s.+left", b"".join(shown))
 
 
+@pytest.mark.slow
 def test_accumulation_and_ddp_train_the_same_problem():
     flags = [*QUICK, "--steps", 8, "--eval-tokens", 16]  # two ranks, one validation window
     call(TUNED, *flags, "--out", "one").ok()
@@ -175,6 +179,7 @@ def test_the_clock_leaves_out_warming_up_evaluating_and_saving(monkeypatch):
     assert summary["other_seconds"] == {"warm-up": 1000, "evaluating": 3000, "saving": 5000}
 
 
+@pytest.mark.slow
 def test_ranks_draw_different_dropout_and_communicate_once_a_step():
     Path("same.txt").write_text("a" * 999)  # only dropout can tell the ranks' losses apart
     Path("spy.py").write_text(f"""
@@ -211,6 +216,7 @@ def test_the_learning_rate_warms_up_and_decays(monkeypatch):
     assert rates == pytest.approx([0.0005, 0.001, 0.001, 0.00055, 0.0001])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 def test_compiled_ddp_matches_eager_and_never_recompiles():
     flags = [*SLIGHT, "--n-layers", 1, "--steps", 4, "--eval-every", 2, "--micro-batch-size", 1]
@@ -223,6 +229,7 @@ def test_compiled_ddp_matches_eager_and_never_recompiles():
     assert not any("_orig_mod" in name or "module" in name for name in saved("compiled").weights)
 
 
+@pytest.mark.slow
 def test_without_a_compiler(monkeypatch):
     broken = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(Path("empty").resolve())}
     spawn(TUNED, *QUICK, "--dry-run", "--compile", env=broken).refused("compiler", "--no-compile")
@@ -266,6 +273,7 @@ def test_mistakes_are_refused_before_any_work(flags, words):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_two_ranks_report_a_mistake_once():
     spawn(DDP, *QUICK, "--batch-size", 3, ranks=2).refused("--batch-size 4")
     spawn(TUNED, *QUICK, ranks=2).refused("02_opt_multi_gpu_ddp.py")
@@ -283,6 +291,7 @@ def test_a_variable_shows_the_traceback_behind_a_message(monkeypatch):
         call(TUNED, "--steps", 0)
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_closed_output_stops_nothing():
     spawn(TUNED, *SLIGHT, "--dry-run", "--out", "run", preexec_fn=lambda: os.close(1)).ok()

@@ -174,6 +174,7 @@ def test_ten_steps_match_the_books_model_under_plain_adamw(script, monkeypatch):
     torch.testing.assert_close(our_logits("run"), book(TOKENS), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_real_gpt2_matches_transformers():
     theirs = AutoModelForCausalLM.from_pretrained("openai-community/gpt2").eval()
     ours, tokenizer = open_model("gpt2", on_cpu("fp32"), CPU)
@@ -191,6 +192,7 @@ def test_real_gpt2_matches_transformers():
     assert call(SCRIPTS / "sample.py", *flags).ok().out == prompt + continuation + "\n"
 
 
+@pytest.mark.slow
 def test_fine_tuning_gpt2_lowers_the_validation_loss():
     flags = ["--init-from", "gpt2", "--data", write_story(), "--context-length", 16, "--steps", 3]
     call(TUNED, *BRIEF, *flags, "--out", "run").ok()

@@ -78,11 +78,9 @@ def design_run(
 
     args = _with_problem(args, loaded, tokenizer, len(dataset.train), size, budget, machine)
     model = settings.model_config(args, loaded, tokenizer.vocab_size)
-    if args.steps:
-        tokens = args.steps * args.batch_size * args.context_length
-        budget = tokens * flops_per_token(model, args.context_length)
+    flops = _expected_flops(args, model, len(dataset.train), budget)
     timed = _timed_kernels(args, machine, world, saved)
-    speedups = _acting_speedups(args, model, machine, budget, timed.get("gains", {}))
+    speedups = _acting_speedups(args, model, machine, flops, timed.get("gains", {}))
     speedups = replace(speedups, fused_attention=all(world.gather(speedups.fused_attention)))
     if machine.device is None:
         compile_reason = compile_line(speedups.compile, args.compile, precision)
@@ -108,7 +106,7 @@ def design_run(
         if args.recipe == "modern" and steps > modern.most_steps(args, windows):
             steps = modern.most_steps(args, windows)
             note += (
-                f". But past {modern.MOST_EPOCHS} epochs the model would learn this text by "
+                f". But past {modern.MOST_EPOCHS} epochs the model could learn this text by "
                 f"heart, so it stops at {steps:,}: more text would fill the time"
             )
         args = fill(args, {"steps": steps})
@@ -167,6 +165,15 @@ def _with_problem(
         base = PRESETS[args.preset].batch_size if args.preset else size.batch_size
         args = modern.with_length(args, model, base, train_tokens, budget, machine)
     return settings.with_recipe(settings.with_batch_and_length(args, train_tokens, machine))
+
+
+def _expected_flops(args: Namespace, model: ModelConfig, train_tokens: int, budget: float) -> float:
+    per_token = flops_per_token(model, args.context_length)
+    if args.steps:
+        return args.steps * args.batch_size * args.context_length * per_token
+    if args.recipe == "modern":
+        return min(budget, modern.MOST_EPOCHS * train_tokens * per_token)
+    return budget
 
 
 def _timed_kernels(

@@ -126,8 +126,8 @@ def _hours(
     low, high = ASSUMED_MFU
     return (
         [flops / (mfu * peak * machine.ranks) / 3600 for mfu in (high, low)],
-        f"assuming an MFU of {low:.0%} to {high:.0%} of {peak / 1e12:g} TFLOP/s, "
-        "which a model below 124m will not reach",
+        f"assuming an MFU of {low:.0%} to {high:.0%} of {peak / 1e12:g} TFLOP/s"
+        + ". Expect so small a model to take longer" * (cfg.model.emb_dim < 768),
     )
 
 

@@ -74,10 +74,13 @@ def plot_runs(folders: Sequence[Path], path: Path, x: str = "tokens", y: str = "
     axes.set_ylabel("Loss" if y == "loss" else "Validation bits a byte")
     for panel, (key, label) in zip(others, below.items(), strict=True):
         panel.plot(*_curve(runs[0], key), color="0.35", linewidth=1)
-        panel.set(ylabel=label, yscale="log" if key == "grad_norm" else "linear")
+        values = _curve(runs[0], key)[1]
+        spiky = key == "grad_norm" and max(values) > 20 * min(values) > 0
+        panel.set(ylabel=label, yscale="log" if spiky else "linear")
     for panel in panels:
         panel.grid(alpha=0.2)
     panels[-1].set_xlabel(AXIS_LABELS[x])
+    panels[-1].locator_params("x", nbins=6)
     save_chart(axes, path)
 
 
