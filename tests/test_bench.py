@@ -120,6 +120,7 @@ def test_the_second_flight_runs_and_changes_the_flags_of_the_rung_below(monkeypa
     assert 0 < top["bits_per_byte"] < 9 and Path("out/learning.png").exists()
 
 
+@pytest.mark.slow
 def test_the_races_peer_has_nanogpts_size_and_its_time_is_scaled(monkeypatch):
     block = sum(p.numel() for p in race.PeerBlock().parameters())
     assert 4 * block + 128 + 65 * 128 == 795_904  # nanoGPT prints 0.80M

@@ -164,6 +164,7 @@ def test_a_garbled_line_in_the_log_is_passed_over():
     assert len(losses("run")) == 2
 
 
+@pytest.mark.slow
 @posix_only
 @pytest.mark.parametrize("stop", ["SIGHUP", "SIGTERM"])
 def test_a_stop_in_the_middle_of_an_evaluation_saves_at_once(stop, monkeypatch):

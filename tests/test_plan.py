@@ -53,6 +53,7 @@ def test_a_compiled_run_takes_smaller_passes_rather_than_the_chunked_loss(card):
     assert there["compile"] and not there["chunked_loss"] and there["micro_batch_size"] >= 4
 
 
+@pytest.mark.slow
 def test_a_size_that_was_asked_for_is_tried_unless_it_is_hopeless():
     flags = ["--preset", "124m", "--batch-size", 32]
     doubtful = plan("RTX 3060", 10**8, *flags, "--micro-batch-size", 32, "--no-compile")

@@ -183,6 +183,7 @@ def test_training_from_python_is_01_again_and_again_and_off_the_main_thread():
     assert model.tokenizer.decode(model.tokenizer.encode("é🙂")) == "é🙂"
 
 
+@pytest.mark.slow
 def test_a_call_that_failed_early_leaves_its_folder_free(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(nn.Module, "to", lambda *args: 1 / 0)

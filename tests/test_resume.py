@@ -63,6 +63,7 @@ def test_resume_is_bit_identical(script, extra):
     assert saved("run").scaler == saved("unbroken").scaler
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_kept_and_can_be_extended():
     flags = [*QUICK, "--steps", 2, "--out", "run"]
     call(TUNED, *flags).ok()
@@ -75,6 +76,7 @@ def test_a_finished_run_is_kept_and_can_be_extended():
     assert losses("run")[:2] == losses("copy") and read_summary(Path("run"))["steps"] == 4
 
 
+@pytest.mark.slow
 def test_a_dry_run_leaves_only_its_flags_to_the_run_that_follows_it():
     flags = [*QUICK, "--data", write_story(words=40)]
     call(TUNED, *flags, "--out", "unbroken").ok()
@@ -83,6 +85,7 @@ def test_a_dry_run_leaves_only_its_flags_to_the_run_that_follows_it():
     assert_same_run("run", "unbroken")
 
 
+@pytest.mark.slow
 def test_a_run_that_never_saved_starts_again_with_its_own_settings():
     flags = [*QUICK, "--data", write_story(), "--steps", 4, "--lr", 0.004, "--dropout", 0.1]
     call(TUNED, *flags, "--out", "unbroken").ok()

@@ -121,6 +121,7 @@ def test_01_with_the_books_recipe_follows_00():
     assert losses("01") == pytest.approx(losses("00"), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_watching_does_not_disturb_training():
     flags = [*QUICK, "--steps", 5, "--dropout", 0.2]
     call(TUNED, *flags, "--eval-every", 0, "--out", "quiet").ok()
@@ -129,6 +130,7 @@ def test_watching_does_not_disturb_training():
     assert len(losses("quiet", "val_loss")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_an_fp16_overflow_skips_the_step_and_lowers_the_scale(optimizer, monkeypatch):
     flags = [*QUICK, "--precision", "fp16", "--optimizer", optimizer, "--warmup-steps", 0]

@@ -129,6 +129,7 @@ def test_a_sharded_hugging_face_folder_there_and_back(tied):
     assert (back.lm_head.weight is back.transformer.wte.weight) == tied
 
 
+@pytest.mark.slow
 def test_a_run_opens_in_transformers_and_in_the_books_model():
     call(TUNED, *QUICK, "--steps", 3, "--out", "run").ok()
     expected = our_logits("run")
@@ -237,6 +238,7 @@ def test_a_bare_gpt2_state_dict():
         torch.testing.assert_close(our_logits("state.pt", 2, "bytes"), theirs(TOKENS).logits)
 
 
+@pytest.mark.slow
 def test_a_model_with_an_added_token_there_and_back():
     tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
     tokenizer.add_special_tokens({"pad_token": "[PAD]"})
