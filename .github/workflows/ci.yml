@@ -1,4 +1,4 @@
-# Checked with actionlint. It has not run on GitHub yet.
+# Checked with actionlint, and untested on GitHub.
 name: CI
 on:
   push:
