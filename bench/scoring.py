@@ -13,7 +13,7 @@ from common.run.inference import open_model
 
 from .launch import table
 
-EXAMPLES = 120  # spread evenly over the file
+EXAMPLES = 60  # spread evenly over the file
 
 
 def compare_scoring(args: Namespace, precision: Precision, device: torch.device) -> dict:

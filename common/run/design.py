@@ -25,7 +25,13 @@ from . import modern, resume, settings
 from .fit import MemoryModel
 from .machine import Machine
 from .options import fill
-from .speedups import compile_line, default_speedups, requested_speedups, settle_compile
+from .speedups import (
+    compile_line,
+    default_speedups,
+    requested_speedups,
+    reuses_memory,
+    settle_compile,
+)
 from .trial import seconds_per_step
 
 MOST_LISTED_WINDOWS = 2**23  # a shuffled list of more would take over 67 MB
@@ -203,6 +209,7 @@ def _acting_speedups(
     return replace(
         on,
         fused_attention=fused,
+        reuse_memory=reuses_memory(args, precision),
         compile=on.compile and args.script != "fsdp",
         fast_dropout=on.fast_dropout and model.drop_rate > 0,
         recompute_gelu=on.recompute_gelu and model.arch == "gpt2" and not recomputed_anyway,

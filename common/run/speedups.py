@@ -37,7 +37,9 @@ def why_not(name: str, precision: Precision) -> str:
 
 def reuses_memory(args: Namespace, precision: Precision) -> bool:
     """Known before the plan is made, as the allocator is best tuned before much is allocated."""
-    return args.reuse_memory is not False and not why_not("reuse_memory", precision)
+    # 03 is for saving memory, and its large passing buffers would leave holes in the heap.
+    wanted = args.script != "fsdp" if args.reuse_memory is None else args.reuse_memory
+    return wanted and not why_not("reuse_memory", precision)
 
 
 def default_speedups(
