@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import platform
 
 import psutil
 
@@ -23,3 +24,11 @@ def reuse_freed_memory() -> None:
     if address := libc.malloc(size):
         libc.madvise(ctypes.c_void_p(address - address % mmap.PAGESIZE), size, madv_hugepage)
         libc.free(ctypes.c_void_p(address))
+
+
+def return_freed_memory() -> None:
+    """The opposite, for when memory matters more than speed: every tensor of 1 MB or more goes
+    back to Linux as it is freed, and leaves no hole in the heap. It too lasts for good."""
+    m_mmap_threshold = -3
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(m_mmap_threshold, 2**20)
