@@ -67,6 +67,7 @@ def test_a_step_can_be_followed_in_8_files_and_1000_lines(monkeypatch):
     monkeypatch.setattr(Run, "end_step", lambda *a: sys.setprofile(None) or end_step(*a))
     monkeypatch.setattr("common.kernels.apply.use_tuned_kernels", lambda *args: None)
     call(TUNED, *SLIGHT, "--steps", 1).ok()
+    files.discard(ROOT / "common/support/released/__init__.py")  # it sees torch's lazy imports
     ours = [f for f in files if f.parent == TUNED.parent or ROOT / "common" in f.parents]
     assert {"model.py", "loss.py", "optim.py", "data.py"} < {file.name for file in ours}
     assert len(ours) <= 8 and sum(len(text_of(file).splitlines()) for file in ours) <= 1000
