@@ -25,6 +25,7 @@ from common.kernels.apply import apply_speedups
 from common.precision import PrecisionError, choose_precision, detect_hardware, select_device
 from common.run.inference import INFERENCE
 from common.run.runlog import Run
+from forked import run_ranks
 
 __all__ = ["DDP", "FSDP", "ORIG", "ROOT", "TUNED", "command"]
 
@@ -104,14 +105,18 @@ def as_json(commands):
     return json.dumps([[str(word) for word in words] for words in commands])
 
 
-def spawn_all(*commands, ranks):
-    return spawn(ROOT / "tests" / "several.py", as_json(commands), ranks=ranks, env=WITH_ROOT)
+def fork_all(*commands, ranks):
+    """Run scripts one after another, in ranks of their own that start at once."""
+    return Result(*run_ranks([str(ROOT / "tests" / "several.py"), as_json(commands)], ranks, {}))
+
+
+def fork(script, *flags, ranks):
+    return fork_all([script, *flags], ranks=ranks)
 
 
 def on_stand_in(card, *commands, env=None):
-    return spawn(
-        ROOT / "tests" / "stand_in.py", card, as_json(commands), env=WITH_ROOT | (env or {})
-    )
+    words = [str(ROOT / "tests" / "stand_in.py"), card, as_json(commands)]
+    return Result(*run_ranks(words, 1, env or {}))
 
 
 def wait_for_step(folder, step, process):

@@ -1,4 +1,4 @@
-"""Run several commands in one process, or in each rank of one torchrun: starting is what is slow.
+"""Run several commands in one process, or in each of its ranks: starting is what is slow.
 
 python several.py '[["SCRIPT", "FLAG", ...], ...]'
 """

@@ -28,12 +28,12 @@ from helpers import (
     SMALL,
     TUNED,
     call,
+    fork,
     losses,
     on_cpu,
     random_weights,
     relative_error,
     saved,
-    spawn,
     sped_up,
     working_device,
 )
@@ -188,7 +188,7 @@ def test_layers_that_do_not_fit_are_left_and_reported():
 def test_training_in_fp8_tracks_fp32_and_saves_ordinary_weights():
     flags = [*QUICK, "--steps", 8, "--micro-batch-size", 1]
     call(TUNED, *flags, "--out", "fp32").ok()
-    result = spawn(DDP, *flags, "--precision", "fp8", "--out", "fp8", ranks=2).ok()
+    result = fork(DDP, *flags, "--precision", "fp8", "--out", "fp8", ranks=2).ok()
     assert "16 converted" in result.out and "emulation" in result.out
     assert losses("fp32") != losses("fp8") == pytest.approx(losses("fp32"), rel=0.02)
     kinds = [{k: (v.shape, v.dtype) for k, v in saved(f).weights.items()} for f in ("fp8", "fp32")]

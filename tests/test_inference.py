@@ -16,7 +16,7 @@ from common.distributed import World
 from common.generate import Sampling, generate_text, generate_tokens, pick_token
 from common.measure.evaluate import evaluate
 from common.text.tokenizer import load_tokenizer
-from helpers import CPU, QUICK, SCRIPTS, SMALL, TUNED, call, on_cpu, random_weights, spawn, sped_up
+from helpers import CPU, QUICK, SCRIPTS, SMALL, TUNED, call, fork, on_cpu, random_weights, sped_up
 
 FP32 = on_cpu("fp32")
 
@@ -105,7 +105,7 @@ def test_counts_are_exact_in_bf16_and_on_two_ranks():
     flags = ["--model", "model.pth", "--n-heads", 2, "--tokenizer", "bytes", "--data", "text.txt"]
     flags += ["--device", "cpu", "--precision", "bf16", "--batch-size", 5, "--json"]
     script = SCRIPTS / "evaluate.py"
-    for result in (call(script, *flags), spawn(script, *flags, ranks=2)):
+    for result in (call(script, *flags), fork(script, *flags, ranks=2)):
         score = json.loads(result.ok().out)
         assert (score["tokens"], score["correct"]) == (3002, 2001)
     call(script, *flags, "--context-length", 17).refused("16 positions")

@@ -28,6 +28,7 @@ from helpers import (
     command,
     crash_after,
     finish,
+    fork,
     losses,
     posix_only,
     saved,
@@ -205,8 +206,8 @@ import os, runpy, sys, time
 sys.path.insert(0, {str(DDP.parents[1])!r})
 from common.run import design
 quick = design.open_dataset
-design.open_dataset = lambda *a, **k: time.sleep(12 * int(os.environ["RANK"])) or quick(*a, **k)
+design.open_dataset = lambda *a, **k: time.sleep(8 * int(os.environ["RANK"])) or quick(*a, **k)
 runpy.run_path({str(DDP)!r}, run_name="__main__")
 """)
-    finish(start([*command(Path("slow.py"), 2), *RUN, "--steps", 1, "--rank-timeout", 9])).ok()
+    fork(Path("slow.py"), *RUN, "--steps", 1, "--rank-timeout", 6, ranks=2).ok()
     assert saved("run").step == 1

@@ -40,7 +40,7 @@ def installed(tmp_path_factory):
     finish(start([sys.executable, "-m", "venv", "--without-pip", home / "env"])).ok()
     programs = home / "env" / ("Scripts" if os.name == "nt" else "bin")
     python = shutil.which("python", path=programs)
-    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--no-deps"]
+    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--compile"]
     finish(start([*pip, *home.glob("*.whl")])).ok()
     [package] = (home / "env").rglob("site-packages/gptspeed")
     package.with_name("borrowed.pth").write_text("\n".join(site.getsitepackages()))

@@ -19,11 +19,14 @@ from helpers import (
     SCRIPTS,
     SLIGHT,
     TUNED,
+    WITH_ROOT,
+    as_json,
     assert_same_run,
     call,
+    fork_all,
     losses,
     saved,
-    spawn_all,
+    spawn,
     write_story,
 )
 
@@ -109,7 +112,7 @@ def test_both_recipes_run_on_two_ranks_from_parquet_and_from_shards(gpt2_tokeniz
         for recipe in (ROOT / "recipes").glob("*.toml")
         for data in (["text.parquet"], ["a.npy", "b.npy"])
     }
-    spawn_all(*([*words, "--out", name] for name, words in runs.items()), ranks=2).ok()
+    fork_all(*([*words, "--out", name] for name, words in runs.items()), ranks=2).ok()
     assert len(runs) == 4
     for name in runs:
         before, after = losses(name, "val_loss")
@@ -137,9 +140,8 @@ def test_wandb_continues_the_same_run(monkeypatch):
     }.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
     flags = [TUNED, *SLIGHT, "--wandb", "--out", "run", "--resume"]
-    assert (
-        "failed" not in spawn_all([*flags, "--steps", 2], [*flags, "--steps", 4], ranks=1).ok().out
-    )
+    twice = as_json([[*flags, "--steps", 2], [*flags, "--steps", 4]])
+    assert "failed" not in spawn(ROOT / "tests" / "several.py", twice, env=WITH_ROOT).ok().out
     files = list(Path("run/wandb").glob("offline-run-*/*.wandb"))
     assert {file.stem for file in files} == {
         "run-" + json.loads(Path("run/wandb.json").read_text())["id"]

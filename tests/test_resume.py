@@ -27,6 +27,7 @@ from helpers import (
     command,
     crash_after,
     finish,
+    fork,
     losses,
     posix_only,
     saved,
@@ -212,7 +213,7 @@ def test_a_signal_saves_and_prints_the_command_that_resumes(ranks, stop):
     script = DDP if ranks > 1 else TUNED
     flags = [*QUICK, "--batch-size", 6, "--micro-batch-size", 1, "--steps", 24, "--dropout", 0.1]
     unbroken = [script, *flags, "--out", "unbroken"]
-    (spawn(*unbroken, ranks=ranks) if ranks > 1 else call(*unbroken)).ok()
+    (fork(*unbroken, ranks=ranks) if ranks > 1 else call(*unbroken)).ok()
     process = start([*command(script, ranks), *flags, "--out", "my run"])
     wait_for_step("my run", 2, process)
     process.send_signal(stop)
@@ -252,7 +253,7 @@ def test_another_number_of_ranks_continues_on_the_same_data():
     flags = [*QUICK, "--steps", 6, "--save-every", 3, "--optimizer", "muon", "--resume"]
     call(TUNED, *flags, "--out", "unbroken").ok()
     crash_after(4, TUNED, *flags, "--out", "run")
-    spawn(DDP, *flags, "--out", "run", ranks=2).ok()
+    fork(DDP, *flags, "--out", "run", ranks=2).ok()
     assert losses("run") == pytest.approx(losses("unbroken"), abs=1e-4)
 
 
@@ -310,7 +311,7 @@ def test_a_dead_rank_ends_the_others_with_a_message():
 @posix_only
 def test_torchrun_restarts_a_killed_worker_and_nothing_is_lost():
     flags = [*SLIGHT, "--steps", 40, "--save-every", 2, "--dropout", 0.1, "--resume"]
-    spawn(DDP, *flags, "--out", "unbroken", ranks=2).ok()
+    fork(DDP, *flags, "--out", "unbroken", ranks=2).ok()
     launch = [*command(DDP, 2)[:-1], "--max-restarts", 1]
     for out in ("nodes", "run"):
         if out == "nodes":

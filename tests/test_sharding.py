@@ -18,10 +18,10 @@ from helpers import (
     SLIGHT,
     TUNED,
     call,
+    fork_all,
     losses,
     posix_only,
     saved,
-    spawn_all,
 )
 
 pytestmark = pytest.mark.slow
@@ -38,7 +38,7 @@ def test_03_follows_01_and_each_resumes_the_others_run(ranks, gpt2):
         call(TUNED, *flags, "--steps", 6, "--out", f"01-{name}").ok()
     call(TUNED, *cases["qwen3"], "--steps", 1, "--out", "qwen3").ok()
     turns = [(FSDP, "gpt2", 2), (DDP, "gpt2", 3), (FSDP, "gpt2", 4), (FSDP, "qwen3", 4)]
-    spawn_all(
+    fork_all(
         *([s, *cases[n], "--steps", steps, "--out", n] for s, n, steps in turns), ranks=ranks
     ).ok()
     assert len(list(Path("qwen3").glob("shards-*/*.distcp"))) == ranks
@@ -73,7 +73,7 @@ runpy.run_path({str(FSDP)!r}, run_name="__main__")
     for name in names:
         call(TUNED, *flags, "--precision", name, "--out", f"01-{name}").ok()
     call(TUNED, *flags, "--steps", 1, "--tie-head", "--out", "tied").ok()
-    spawn_all(*commands, ["spy.py", *flags, "--out", "tied"], ranks=2).ok()
+    fork_all(*commands, ["spy.py", *flags, "--out", "tied"], ranks=2).ok()
     for name in names:
         assert losses(name) == pytest.approx(losses(f"01-{name}"), abs=0.01)
 

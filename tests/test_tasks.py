@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from common.text.task_files import read_questions
-from helpers import SCRIPTS, SLIGHT, TUNED, call, losses, spawn, write_story
+from helpers import SCRIPTS, SLIGHT, TUNED, call, fork, losses, write_story
 
 pytestmark = pytest.mark.slow
 EVALUATE = SCRIPTS / "evaluate.py"
@@ -51,7 +51,7 @@ def reference():
 
 def scored(task, file, ranks=1):
     words = EVALUATE, "--model", "run", "--task", task, "--data", file, "--device", "cpu", "--json"
-    return json.loads((spawn(*words, ranks=ranks) if ranks > 1 else call(*words)).ok().out)
+    return json.loads((fork(*words, ranks=ranks) if ranks > 1 else call(*words)).ok().out)
 
 
 def test_lambada(reference):

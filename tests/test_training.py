@@ -30,6 +30,7 @@ from helpers import (
     SLIGHT,
     TUNED,
     call,
+    fork,
     losses,
     posix_only,
     saved,
@@ -49,7 +50,7 @@ def test_the_loss_falls(script, precision, device, tmp_path):
     flags = [*QUICK, "--n-layers", 1, "--device", device, "--precision", precision, "--steps", 14]
     ranks = 2 if (script, device, precision) == (DDP, "cpu", "fp16") else 1
     flags += ["--out", tmp_path / "run"]
-    result = (spawn(script, *flags, ranks=2) if ranks > 1 else call(script, *flags)).ok()
+    result = (fork(script, *flags, ranks=2) if ranks > 1 else call(script, *flags)).ok()
     before, *_, after = losses("run", "val_loss")
     assert after < before - 0.5
     assert result.out.count("Compute dtype") == 1
@@ -107,7 +108,7 @@ def test_accumulation_and_ddp_train_the_same_problem():
     call(TUNED, *flags, "--out", "one").ok()
     call(TUNED, *flags, "--micro-batch-size", 1, "--out", "accumulated").ok()
     call(DDP, *flags, "--out", "plain-python").ok()
-    spawn(DDP, *flags, "--micro-batch-size", 1, "--out", "ddp", ranks=2).ok()
+    fork(DDP, *flags, "--micro-batch-size", 1, "--out", "ddp", ranks=2).ok()
     for other in ("accumulated", "plain-python", "ddp"):
         assert losses(other) == pytest.approx(losses("one"), abs=1e-4)
         assert losses(other, "val_loss") == pytest.approx(losses("one", "val_loss"), abs=1e-4)
@@ -200,7 +201,7 @@ runpy.run_path({str(DDP)!r}, run_name="__main__")
 json.dump(seen, open(os.environ["RANK"], "w"))
 """)
     flags = [*SLIGHT, "--data", "same.txt", "--dropout", 0.3, "--micro-batch-size", 1, "--steps", 3]
-    spawn(Path("spy.py"), *flags, ranks=2).ok()
+    fork(Path("spy.py"), *flags, ranks=2).ok()
     first, second = (json.loads(Path(rank).read_text()) for rank in "01")
     assert [sent for _, sent in first] == [2, 3, 4]  # one in warm-up, and not two a step
     assert all(a[0] != b[0] for a, b in zip(first, second, strict=True))
@@ -278,7 +279,12 @@ def test_mistakes_are_refused_before_any_work(flags, words):
 @pytest.mark.slow
 def test_two_ranks_report_a_mistake_once():
     spawn(DDP, *QUICK, "--batch-size", 3, ranks=2).refused("--batch-size 4")
-    spawn(TUNED, *QUICK, ranks=2).refused("02_opt_multi_gpu_ddp.py")
+
+
+def test_01_refuses_to_be_one_of_several_ranks(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    call(TUNED, *QUICK).refused("02_opt_multi_gpu_ddp.py")
 
 
 def test_settings_that_cannot_do_what_they_say_are_pointed_out():
