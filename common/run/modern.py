@@ -88,7 +88,7 @@ def with_length(
         epochs = args.steps * args.batch_size / windows
     elif not args.minutes and not args.epochs:
         args = fill(args, {"steps": math.ceil(epochs * windows / args.batch_size)})
-    dropout = round(min(max(0.05 * math.log2(epochs / 4), 0), 0.2) * 20) / 20
+    dropout = round(min(max(0.05 * math.log2(epochs / 4.5), 0), 0.2) * 20) / 20
     if args.init_from:  # fine-tuning keeps its gentler defaults
         return args
     lr = args.lr or default_lr("modern", None, None, model.emb_dim)
