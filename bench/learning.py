@@ -14,9 +14,9 @@ BOOK: Flags = {"recipe": "book", "preset": "tiny"}
 RUNGS: dict[str, Flags] = {  # each changes the one before; None takes a flag away
     "the book's recipe": BOOK,
     "no dropout": {"dropout": 0},
+    "a tokenizer for this text": {"vocab_size": 2048},
     "GPT-2's initialisation": {"recipe": "tuned", "lr": 5e-4, "schedule": "constant"}
     | {"warmup_steps": 0, "clip": 0},
-    "a tokenizer for this text": {"vocab_size": 2048},
     "a higher rate, warmed up": {"lr": 3e-3, "warmup_steps": None},
     "clipping": {"clip": None},
     "decay to zero": {"schedule": "linear", "final_lr_share": 0},

@@ -69,6 +69,12 @@ def test_the_ladder_runs():
     assert Path("out/ladder.png").exists()
 
 
+def test_a_flag_of_the_other_flight_is_refused():
+    ladder = SCRIPTS / "speed_ladder.py"
+    call(ladder, "--learning", "--batch-size", 2).refused("--batch-size", "with --learning")
+    call(ladder, "--minutes", 1).refused("--minutes", "without --learning")
+
+
 def test_the_peers_have_our_shape():
     counts = [
         sum(p.numel() for p in build_peer(name, SMALL).parameters())
