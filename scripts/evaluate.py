@@ -66,9 +66,8 @@ def main() -> None:
         return
     for note in filter(None, [world.note, *notes]):
         print(f"Note: {note}", file=sys.stderr)
-    record = {
-        name: v if math.isfinite(v) else None for name, v in result.items()
-    }  # JSON has no inf
+    # JSON has no infinity.
+    record = {name: v if math.isfinite(v) else None for name, v in result.items()}
     record |= {"precision": precision.name, "context_length": window}
     text += f", in {precision.name} at context length {window}"
     print(json.dumps(record) if args.json else text)

@@ -60,9 +60,8 @@ def first_line(error: BaseException) -> str:
 
 def printable(text: object) -> str:
     """A file's name may hold escape codes, which a terminal would obey. Spell them out."""
-    return re.sub(
-        r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], str(text)
-    )
+    unsafe = r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]"
+    return re.sub(unsafe, lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def quoted(*words: object) -> str:
