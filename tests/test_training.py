@@ -29,6 +29,7 @@ from helpers import (
     ROOT,
     SLIGHT,
     TUNED,
+    assert_same_run,
     call,
     fork,
     losses,
@@ -120,6 +121,16 @@ def test_01_with_the_books_recipe_follows_00():
     call(ORIG, *flags, "--out", "00").ok()
     call(TUNED, *flags, "--recipe", "book", "--out", "01").ok()
     assert losses("01") == pytest.approx(losses("00"), abs=1e-4)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_making_adamws_state_early_changes_no_bit(optimizer, monkeypatch):
+    flags = [*SLIGHT, "--steps", 3, "--optimizer", optimizer]
+    call(TUNED, *flags, "--out", "early").ok()
+    monkeypatch.setattr("common.run.warmup._make_adamw_state", lambda optimizer: None)
+    call(TUNED, *flags, "--out", "late").ok()
+    assert_same_run("early", "late")
+    torch.testing.assert_close(saved("early").optimizer, saved("late").optimizer, rtol=0, atol=0)
 
 
 @pytest.mark.slow

@@ -31,6 +31,8 @@ def buffers_kept(model: GPTModel) -> Iterator[None]:
 def warm_up(plan: Plan, model: GPTModel, optimizer: torch.optim.Optimizer, forward: Any) -> str:
     """If a default micro-batch runs out of memory, the plan gets a smaller one. Returns a note."""
     first, ddp = plan.cfg.micro_batch_size, hasattr(forward, "no_sync")
+    if plan.cfg.speedups.reuse_memory and not is_sharded(model):
+        _make_adamw_state(optimizer)
     while True:
         smaller = divisors(plan.cfg.micro_batch_size)[:-1]
         fits = True
@@ -53,6 +55,18 @@ def warm_up(plan: Plan, model: GPTModel, optimizer: torch.optim.Optimizer, forwa
         model.zero_grad(set_to_none=False)  # they are now views of DDP's buckets
     size = plan.cfg.micro_batch_size
     return "" if size == first else f"{first} sequences a pass ran out of memory: using {size}"
+
+
+def _make_adamw_state(optimizer: torch.optim.Optimizer) -> None:
+    """The zeros that AdamW's first step would make. Made then, they would be scattered between
+    the gradients, and leave the heap in pieces too small for the next step's activations."""
+    if not isinstance(optimizer, torch.optim.AdamW) or optimizer.state:
+        return
+    for group in optimizer.param_groups:
+        for weight in () if group.get("muon") or group["amsgrad"] else group["params"]:
+            if weight.requires_grad:
+                averages = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+                optimizer.state[weight].update(step=torch.zeros(()), **averages)
 
 
 def _one_pass(plan: Plan, forward: Forward, held_meanwhile: Tensor | None) -> None:
