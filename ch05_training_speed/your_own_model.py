@@ -58,8 +58,9 @@ def train(config: dict, batches: Tensor, ideas: list[str], device: torch.device)
             block.att.forward = partial(fused_attention, block.att)
     if "Muon" in ideas:
         rest = [p for name, p in model.named_parameters() if "trf_blocks" not in name]
-        groups = [{"params": model.trf_blocks.parameters(), "muon": True}, {"params": rest}]
-        optimizer = Muon(groups, lr=2e-3, weight_decay=0.1)
+        # Muon can take a higher rate, and needs one to match the size of AdamW's first steps.
+        blocks = {"params": model.trf_blocks.parameters(), "muon": True, "lr": 2e-2}
+        optimizer = Muon([blocks, {"params": rest}], lr=2e-3, weight_decay=0.1)
     head = model.out_head
     if "chunked loss" in ideas:
         model.out_head = nn.Identity()  # the model now stops short of the logits
@@ -82,7 +83,7 @@ def train(config: dict, batches: Tensor, ideas: list[str], device: torch.device)
     return torch.stack(losses).tolist()
 
 
-def main(steps: int = 8, batch_size: int = 4) -> None:
+def main(steps: int = 24, batch_size: int = 2) -> None:
     if not find_spec("llms_from_scratch"):
         sys.exit(f"error: this example needs the book's package.\n\n{__doc__}")
     device, _ = select_device()
