@@ -20,7 +20,7 @@ from common import faster
 from common.distributed import World, process_group  # DDP
 from common.formats.architectures import initial_model
 from common.fp8 import convert_to_fp8
-from common.kernels.allocator import reuse_freed_memory
+from common.kernels.allocator import return_freed_memory, reuse_freed_memory
 from common.kernels.apply import use_tuned_kernels
 from common.optim import build_optimizer, clip_gradients, learning_rate
 from common.precision import choose_precision, detect_hardware
@@ -37,6 +37,8 @@ def train(args: Namespace, world: World) -> Path:
     precision.apply()  # TF32, where the card has it
     if reuses_memory(args, precision):
         reuse_freed_memory()  # a CPU's allocator keeps what one step frees for the next
+    elif device.type == "cpu" and args.activation_checkpointing:
+        return_freed_memory()  # or what is dropped would stay in the process, as holes
 
     plan = plan_run(args, precision, world)  # defaults, tokens, the run folder, any checkpoint
     cfg, data = plan.cfg, plan.data

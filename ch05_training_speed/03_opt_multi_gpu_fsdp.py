@@ -19,7 +19,7 @@ from common import faster
 from common.distributed import World, process_group  # FSDP
 from common.formats.architectures import initial_model
 from common.fp8 import convert_to_fp8
-from common.kernels.allocator import return_freed_memory, reuse_freed_memory  # FSDP
+from common.kernels.allocator import return_freed_memory, reuse_freed_memory
 from common.kernels.apply import use_tuned_kernels
 from common.kernels.sharded_muon import share_out_muon  # FSDP
 from common.optim import build_optimizer, clip_gradients, learning_rate

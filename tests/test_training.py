@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import os
+import platform
 import re
 import shutil
 import struct
@@ -131,6 +132,18 @@ def test_making_adamws_state_early_changes_no_bit(optimizer, monkeypatch):
     call(TUNED, *flags, "--out", "late").ok()
     assert_same_run("early", "late")
     torch.testing.assert_close(saved("early").optimizer, saved("late").optimizer, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's heap")
+def test_activation_checkpointing_saves_memory_that_the_system_can_see():
+    flags = [TUNED, *QUICK, "--context-length", 256, "--batch-size", 8, "--n-layers", 12]
+    peaks = []
+    for switch in ("--no-activation-checkpointing", "--activation-checkpointing"):
+        fork(*flags, "--steps", 2, "--no-save", switch, "--out", switch[2:], ranks=1).ok()
+        peaks.append(read_summary(Path(switch[2:]))["peak_memory_bytes"])
+    kept = 11 * 2048 * 12 * 128 * 4  # blocks, tokens, widths kept in each, width, bytes
+    assert peaks[0] - peaks[1] > 0.7 * kept
 
 
 @pytest.mark.slow

@@ -37,8 +37,9 @@ def why_not(name: str, precision: Precision) -> str:
 
 def reuses_memory(args: Namespace, precision: Precision) -> bool:
     """Known before the plan is made, as the allocator is best tuned before much is allocated."""
-    # 03 is for saving memory, and its large passing buffers would leave holes in the heap.
-    wanted = args.script != "fsdp" if args.reuse_memory is None else args.reuse_memory
+    # These two are for saving memory, and what they drop would stay in the heap, as holes.
+    frugal = args.script == "fsdp" or args.activation_checkpointing
+    wanted = not frugal if args.reuse_memory is None else args.reuse_memory
     return wanted and not why_not("reuse_memory", precision)
 
 
