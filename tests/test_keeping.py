@@ -168,7 +168,9 @@ def test_a_garbled_line_in_the_log_is_passed_over():
 @pytest.mark.slow
 @posix_only
 @pytest.mark.parametrize("stop", ["SIGHUP", "SIGTERM"])
-def test_a_stop_in_the_middle_of_an_evaluation_saves_at_once(stop, monkeypatch):
+def test_a_stop_in_the_middle_of_an_evaluation_saves_at_once(stop, monkeypatch, request):
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
     flags = [*SLIGHT, "--steps", 4, "--eval-every", 2, "--eval-tokens", 640, "--resume"]
     call(TUNED, *flags, "--out", "unbroken").ok()
     hidden, scored = GPTModel.hidden, []
