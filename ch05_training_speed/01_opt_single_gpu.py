@@ -19,10 +19,12 @@ from common.formats.architectures import initial_model
 from common.fp8 import convert_to_fp8
 from common.kernels.allocator import return_freed_memory, reuse_freed_memory
 from common.kernels.apply import use_tuned_kernels
+from common.kernels.cuda_graphs import CudaGraphs
 from common.optim import build_optimizer, clip_gradients, learning_rate
 from common.precision import choose_precision, detect_hardware
 from common.run.options import parse_options
 from common.run.plan import plan_run
+from common.run.resume import with_recorded_flags
 from common.run.runlog import Run
 from common.run.speedups import reuses_memory
 from common.support.errors import clear_errors
@@ -30,7 +32,9 @@ from common.support.errors import clear_errors
 
 def train(args: Namespace, world: World) -> Path:
     device = world.device
-    precision = choose_precision(detect_hardware(device), args.precision)
+    hardware = detect_hardware(device)
+    args = with_recorded_flags(args, hardware)  # a resumed run keeps its precision and speed-ups
+    precision = choose_precision(hardware, args.precision)
     precision.apply()  # TF32, where the card has it
     if reuses_memory(args, precision):
         reuse_freed_memory()  # a CPU's allocator keeps what one step frees for the next
@@ -67,6 +71,7 @@ def train(args: Namespace, world: World) -> Path:
     scaler = torch.amp.GradScaler(device.type, enabled=precision.loss_scaling)
     # Training goes through `forward`. The plain `model` is what is evaluated and saved.
     forward = torch.compile(model, dynamic=False) if on.compile else model
+    forward = CudaGraphs(forward, precision) if on.cuda_graphs else forward
 
     with Run(plan, model, optimizer, scaler) as run:
         run.warm_up(forward)

@@ -22,10 +22,12 @@ from common.formats.architectures import initial_model
 from common.fp8 import convert_to_fp8
 from common.kernels.allocator import return_freed_memory, reuse_freed_memory
 from common.kernels.apply import use_tuned_kernels
+from common.kernels.sharded_muon import share_out_muon  # DDP
 from common.optim import build_optimizer, clip_gradients, learning_rate
 from common.precision import choose_precision, detect_hardware
 from common.run.options import parse_options
 from common.run.plan import plan_run
+from common.run.resume import with_recorded_flags
 from common.run.runlog import Run
 from common.run.speedups import reuses_memory
 from common.support.errors import clear_errors
@@ -33,7 +35,9 @@ from common.support.errors import clear_errors
 
 def train(args: Namespace, world: World) -> Path:
     device = world.device
-    precision = choose_precision(detect_hardware(device), args.precision)
+    hardware = detect_hardware(device)
+    args = with_recorded_flags(args, hardware)  # a resumed run keeps its precision and speed-ups
+    precision = choose_precision(hardware, args.precision)
     precision.apply()  # TF32, where the card has it
     if reuses_memory(args, precision):
         reuse_freed_memory()  # a CPU's allocator keeps what one step frees for the next
@@ -65,6 +69,7 @@ def train(args: Namespace, world: World) -> Path:
     model.to(device)
 
     optimizer = build_optimizer(model, cfg, precision)  # fused AdamW, or Muon
+    share_out_muon(optimizer)  # DDP: or every rank would repeat all of Muon's matmuls
     autocast = precision.autocast()  # lowers the inputs of the matmuls. Weights stay fp32.
     # Unless the precision is fp16 the scaler is disabled, and its calls pass straight through.
     scaler = torch.amp.GradScaler(device.type, enabled=precision.loss_scaling)

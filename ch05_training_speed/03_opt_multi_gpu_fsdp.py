@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh  # FSDP
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -26,6 +26,7 @@ from common.optim import build_optimizer, clip_gradients, learning_rate
 from common.precision import choose_precision, detect_hardware
 from common.run.options import parse_options
 from common.run.plan import plan_run
+from common.run.resume import with_recorded_flags
 from common.run.runlog import Run
 from common.run.speedups import reuses_memory
 from common.support.errors import clear_errors
@@ -33,7 +34,9 @@ from common.support.errors import clear_errors
 
 def train(args: Namespace, world: World) -> Path:
     device = world.device
-    precision = choose_precision(detect_hardware(device), args.precision)
+    hardware = detect_hardware(device)
+    args = with_recorded_flags(args, hardware)  # a resumed run keeps its precision and speed-ups
+    precision = choose_precision(hardware, args.precision)
     precision.apply()  # TF32, where the card has it
     if reuses_memory(args, precision):
         reuse_freed_memory()  # a CPU's allocator keeps what one step frees for the next
@@ -65,8 +68,12 @@ def train(args: Namespace, world: World) -> Path:
     # FSDP: each rank moves its rows of each weight to its device. A unit's weights are gathered
     # just before they are used, in forward and again in backward, and dropped afterwards.
     mesh = init_device_mesh(device.type, (world.size,))
+    # A block's weights travel in the compute dtype, which in 16 bits halves what is sent.
+    in_transit = MixedPrecisionPolicy(precision.dtype, torch.float32, cast_forward_inputs=False)
     for block in model.trf_blocks:
-        fully_shard(block, mesh=mesh)
+        if on.compile:  # one block at a time, because the gathering happens between the blocks
+            block.forward = torch.compile(block.forward, dynamic=False)
+        fully_shard(block, mesh=mesh, mp_policy=in_transit)
     if not cfg.model.tie_head:
         fully_shard(model.tok_emb, mesh=mesh)
     fully_shard(model, mesh=mesh)  # what is left, out_head above all
@@ -77,7 +84,7 @@ def train(args: Namespace, world: World) -> Path:
     # Unless the precision is fp16 the scaler is disabled, and its calls pass straight through.
     scaler = torch.amp.GradScaler(device.type, enabled=precision.loss_scaling)
     # Training goes through `forward`. The plain `model` is what is evaluated and saved.
-    forward = torch.compile(model, dynamic=False) if on.compile else model
+    forward = model  # FSDP: its blocks were compiled above
 
     with Run(plan, model, optimizer, scaler) as run:
         run.warm_up(forward)

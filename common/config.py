@@ -38,6 +38,7 @@ class Speedups:
     pin_memory: bool = False
     reuse_memory: bool = False
     compile: bool = False
+    cuda_graphs: bool = False
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,8 @@ class RunConfig:
     keep_every: int = 0
     task: str | None = None
     task_data: str | None = None
+    precision: str | None = None  # that the run had. Format 2 did not record it.
+    device_type: str | None = None
 
     @property
     def tokens_per_step(self) -> int:

@@ -7,19 +7,30 @@ the model is on the CPU.
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from .loss import chunked_cross_entropy
 from .model import GELU, FeedForward, GPTModel, MultiHeadAttention, TransformerBlock, future
+from .qwen3 import at_least_fp32
 
 Layer = TypeVar("Layer", bound=nn.Module)
 VOCAB_MULTIPLE = 64
+# cuDNN's attention makes a slow plan for each new shape, and in sampling every call has a new one.
+FOR_ANY_SHAPE = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.OVERRIDEABLE,
+    SDPBackend.MATH,
+]
 
 
 def make_masks_on_the_fly(model: nn.Module) -> None:
@@ -37,15 +48,21 @@ def use_native_layers(model: nn.Module) -> None:
     """Each operator of a hand-written layer reads a whole tensor and writes a new one, which
     backward often has to keep. torch's own kernel for the layer reads once and writes once."""
     for norm in layers(model, nn.LayerNorm):
-        swap(norm, "forward", nn.LayerNorm.forward, example(2, *norm.normalized_shape))
+        swap(norm, "forward", native_layer_norm, example(2, *norm.normalized_shape))
     for rms_norm in layers(model, nn.RMSNorm):
         swap(rms_norm, "forward", native_rms_norm, example(2, *rms_norm.normalized_shape))
     for gelu in layers(model, GELU):
         swap(gelu, "forward", native_gelu, example(64))
 
 
+def native_layer_norm(norm: nn.LayerNorm, x: Tensor) -> Tensor:
+    # Under 03, a block's weights arrive in 16 bits. The norms still work in fp32.
+    weight, bias = norm.weight.to(x.dtype), norm.bias.to(x.dtype)
+    return F.layer_norm(x, norm.normalized_shape, weight, bias, norm.eps)
+
+
 def native_rms_norm(norm: nn.RMSNorm, x: Tensor) -> Tensor:
-    return nn.RMSNorm.forward(norm, x.to(norm.weight.dtype))
+    return F.rms_norm(at_least_fp32(x), norm.normalized_shape, at_least_fp32(norm.weight), norm.eps)
 
 
 def native_gelu(gelu: GELU, x: Tensor) -> Tensor:
@@ -68,9 +85,10 @@ def fused_attend(
         return type(layer).attend(layer, queries, keys, values)
     # is_causal takes the queries for the first n tokens. With a cache they are the last n.
     allowed = ~future(seen, keys.device)[-n:] if 1 < n < seen else None
-    return F.scaled_dot_product_attention(
-        queries, keys, values, attn_mask=allowed, dropout_p=rate, is_causal=n == seen
-    )
+    with nullcontext() if layer.training else sdpa_kernel(FOR_ANY_SHAPE):
+        return F.scaled_dot_product_attention(
+            queries, keys, values, attn_mask=allowed, dropout_p=rate, is_causal=n == seen
+        )
 
 
 def pad_vocabulary(model: GPTModel) -> None:
@@ -113,7 +131,7 @@ def checkpoint_blocks(model: nn.Module) -> None:
     """The same idea, taken all the way: keep only each block's input, and pay for the memory
     with a second forward pass."""
     for block in layers(model, TransformerBlock):
-        vars(block)["forward"] = partial(forgetful_block, block)
+        vars(block)["forward"] = MethodType(forgetful_block, block)
 
 
 def forgetful_block(block: TransformerBlock, *inputs: Any) -> Tensor:
@@ -137,7 +155,7 @@ def swap(layer: nn.Module, method: str, faster: Callable, *inputs: Any) -> None:
         torch.testing.assert_close(fast, plain, rtol=2e-3, atol=2e-3)
     except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError):
         return
-    vars(layer)[method] = partial(faster, layer)
+    vars(layer)[method] = MethodType(faster, layer)
 
 
 def layers(model: nn.Module, kind: type[Layer]) -> Iterator[Layer]:

@@ -29,9 +29,7 @@ def chunked_cross_entropy(
     """F.cross_entropy(hidden @ weight[:vocab_size].T, targets), without the full logits."""
     device = hidden.device.type
     chunk = chunk_tokens or (CPU_CHUNK_TOKENS if hidden.is_cpu else GPU_CHUNK_TOKENS)
-    # Not fp16: these gradients are made before any loss scaling, and would underflow.
-    bf16 = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
-    dtype = torch.bfloat16 if bf16 else weight.dtype
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     with torch.autocast(device, enabled=False):
         options = vocab_size or len(weight), chunk, dtype, torch.is_grad_enabled()
         return ChunkedLoss.apply(hidden, weight, targets, *options)
@@ -53,9 +51,11 @@ class ChunkedLoss(torch.autograd.Function):
             total -= (log_probs.gather(1, y) * counts).sum()
             if grad_weight is not None:
                 minus_one = torch.full_like(y, -1, dtype=wide)
-                grad_logits = log_probs.exp_().scatter_add_(1, y, minus_one).to(dtype)
-                grad_hidden.append(grad_logits @ w * counts)  # any linear layer's backward pass
-                grad_weight += grad_logits.T @ (x * counts)
+                grad_logits = log_probs.exp_().scatter_add_(1, y, minus_one)
+                linear_backward = backward_in_fp16 if dtype == torch.float16 else plain_backward
+                grad_x, grad_w = linear_backward(grad_logits, x * counts, w)
+                grad_hidden.append(grad_x * counts)
+                grad_weight += grad_w
         counted = (targets != IGNORED).sum()
         if training:
             ctx.save_for_backward(torch.cat(grad_hidden), grad_weight, counted)
@@ -66,3 +66,26 @@ class ChunkedLoss(torch.autograd.Function):
         grad_hidden, grad_weight, counted = ctx.saved_tensors
         factor = grad_loss / counted.clamp(min=1)  # the chain rule, and the mean
         return grad_hidden * factor, grad_weight * factor, None, None, None, None, None
+
+
+def plain_backward(grad_logits: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+    """Any linear layer's backward pass: the gradients of its input and of its weights."""
+    grad_logits = grad_logits.to(x.dtype)
+    return grad_logits @ w, grad_logits.T @ x
+
+
+def backward_in_fp16(grad_logits: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+    """The same two matmuls, scaled so that they stay within fp16's short range.
+
+    A rare token's probability can be 1e-10, which fp16 rounds to zero. The loss scaler cannot
+    help, because these gradients are made in forward. So we stretch each token's column until its
+    largest entry is 1, and undo that afterwards. An inf or a NaN passes through to the scaler.
+    """
+    column_size = torch.linalg.vector_norm(grad_logits, torch.inf, dim=0).clamp(min=1e-30)
+    stretched = grad_logits.div_(column_size).half()  # (chunk, rows of weight)
+    sized_w = w * column_size[:, None]  # (rows of weight, emb_dim), in fp32
+    # The other factors get a largest entry of 1 too, so that no sum can overflow.
+    w_size, x_size = (t.abs().max().float().clamp(min=1e-30) for t in (sized_w, x))
+    grad_x = (stretched @ (sized_w / w_size).half()).float() * w_size
+    grad_w = (stretched.T @ (x.float() / x_size).half()) * (column_size[:, None] * x_size)
+    return grad_x, grad_w

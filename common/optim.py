@@ -64,5 +64,5 @@ def build_optimizer(model: nn.Module, cfg: RunConfig, precision: Precision) -> t
     }
     if cfg.optimizer == "adamw":
         return torch.optim.AdamW(groups, **options)
-    in_bf16 = precision.dtype == torch.bfloat16 and not precision.emulated
-    return Muon(groups, torch.bfloat16 if in_bf16 else torch.float32, **options)
+    # Muon's matrices have a norm of 1, so they are within range even of fp16.
+    return Muon(groups, torch.float32 if precision.emulated else precision.dtype, **options)

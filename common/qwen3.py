@@ -20,12 +20,16 @@ ROPE_BASE = 10_000.0  # the slowest pair of features turns by about 1 / ROPE_BAS
 WIDENING = 3  # SwiGLU has three matrices to GELU's two, so it widens less
 
 
+def at_least_fp32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 class RMSNorm(nn.RMSNorm):
     def __init__(self, width: int) -> None:
         super().__init__(width, NORM_EPS)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.to(self.weight.dtype)  # squares overflow in fp16
+        x = at_least_fp32(x)  # squares overflow in fp16
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + NORM_EPS) * self.weight
 
 

@@ -3,8 +3,14 @@
 import ctypes
 import mmap
 import platform
+import sys
 
 import psutil
+
+
+def has_glibc() -> bool:
+    # Off Linux, libc_ver would read through the whole of Python's executable to find nothing.
+    return sys.platform == "linux" and platform.libc_ver()[0] == "glibc"
 
 
 def reuse_freed_memory() -> None:
@@ -30,5 +36,5 @@ def return_freed_memory() -> None:
     """The opposite, for when memory matters more than speed: every tensor of 1 MB or more goes
     back to Linux as it is freed, and leaves no hole in the heap. It too lasts for good."""
     m_mmap_threshold = -3
-    if platform.libc_ver()[0] == "glibc":
+    if has_glibc():
         ctypes.CDLL(None).mallopt(m_mmap_threshold, 2**20)

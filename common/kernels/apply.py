@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from types import MethodType
 
 import torch
 from torch import Tensor, nn
@@ -22,10 +23,11 @@ from .loss_fp32 import fp32_cross_entropy
 from .loss_tiles import Matmul, tiled_cross_entropy
 from .onednn import onednn_linear, onednn_mm
 from .rms_norm import fused_heads, fused_rms_norm
+from .rope_table import add_rope_table, heads_from_table
 
 METHODS = {  # the function that stands in for a method: the speed-up that it belongs to
     "fresh_mask": "mask_on_the_fly",
-    "forward": "native_layers",
+    "native_layer_norm": "native_layers",
     "native_rms_norm": "native_layers",
     "native_gelu": "native_layers",
     "fused_rms_norm": "native_layers",
@@ -43,11 +45,15 @@ def use_tuned_kernels(model: nn.Module, on: Speedups, precision: Precision | Non
     """Call it after faster.py's transforms. Most replace a simple form that those put in."""
     for layer in model.modules():
         if on.fast_dropout and type(layer) is nn.Dropout:
-            vars(layer)["forward"] = partial(fast_dropout, layer)
+            vars(layer)["forward"] = MethodType(fast_dropout, layer)
         if on.onednn and type(layer) is nn.Linear:
-            vars(layer)["forward"] = partial(onednn_linear, layer)
-    in_fp16 = precision is not None and precision.loss_scaling
-    if on.compile and not in_fp16:  # a compiler does better with the simple forms
+            vars(layer)["forward"] = MethodType(onednn_linear, layer)
+    on_a_gpu = precision is not None and precision.hardware.backend != "cpu"
+    if on.compile and on_a_gpu and isinstance(model, GPTModel):
+        for layer in faster.layers(model, Qwen3Attention):
+            add_rope_table(layer, model.cfg.context_length)
+            swap(layer, "heads", heads_from_table, example(1, 4, layer.qkv.out_features), 3)
+    if on.compile or on_a_gpu:  # the rest is for a CPU. A compiler does better with simple forms.
         return
     matmul = onednn_mm if on.onednn else torch.mm
     cpu_fp32 = precision is not None and (precision.hardware.backend, precision.name) == (
@@ -115,8 +121,8 @@ def apply_speedups(model: nn.Module, on: Speedups, precision: Precision | None =
 
 def speedups_in(model: GPTModel) -> set[str]:
     """Read from the model itself: a transform leaves alone a layer that was edited."""
-    swapped = (v for layer in model.modules() for v in vars(layer).values() if type(v) is partial)
-    found = {METHODS.get(getattr(method.func, "__name__", ""), "") for method in swapped}
+    values = (value for layer in model.modules() for value in vars(layer).values())
+    found = {METHODS.get(value.__name__, "") for value in values if type(value) is MethodType}
     if len(model.out_head.weight) % faster.VOCAB_MULTIPLE == 0:
         found.add("pad_vocab")
     return found

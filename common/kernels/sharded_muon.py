@@ -1,4 +1,5 @@
-"""Muon needs whole matrices, and under 03 each rank holds some rows of each."""
+"""Share Muon's matmuls among the ranks. Under 02 every rank would otherwise repeat them all, and
+under 03 no rank holds the whole matrices that they need."""
 
 from functools import partial
 
@@ -11,17 +12,20 @@ from ..support.shards import shard_like, whole
 
 
 def share_out_muon(optimizer: torch.optim.Optimizer) -> None:
-    """Each rank orthogonalises some of the matrices whole, and all take their rows of each."""
-    if isinstance(optimizer, Muon):
-        optimizer.orthogonalize_each = partial(_orthogonalize_shards, optimizer.dtype)  # type: ignore[method-assign]
+    """Each rank orthogonalises some of the matrices, and sends its results to the others."""
+    if isinstance(optimizer, Muon) and dist.is_initialized():
+        optimizer.orthogonalize_each = partial(_orthogonalize_a_share, optimizer.dtype)  # type: ignore[method-assign]
         optimizer.fewest_in_stack = dist.get_world_size()
 
 
-def _orthogonalize_shards(dtype: torch.dtype, shards: list[Tensor]) -> list[Tensor]:
-    stack = torch.stack([whole(shard) for shard in shards])
-    mine = slice(dist.get_rank(), None, dist.get_world_size())
-    updates = torch.zeros_like(stack)
-    if len(stack[mine]):
-        updates[mine] = orthogonalize(stack[mine], dtype).to(stack.dtype)
-    dist.all_reduce(updates)
-    return [shard_like(update, shard) for update, shard in zip(updates, shards, strict=True)]
+def _orthogonalize_a_share(dtype: torch.dtype, matrices: list[Tensor]) -> list[Tensor]:
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    mine = [whole(matrix) for matrix in matrices][rank::ranks]
+    # Every rank must send equally many, so one that has fewer pads them with zeros.
+    shape = -(-len(matrices) // ranks), *matrices[0].shape
+    results = torch.zeros(shape, dtype=dtype, device=matrices[0].device)
+    if mine:
+        results[: len(mine)] = orthogonalize(torch.stack(mine), dtype)
+    by_rank = [torch.empty_like(results) for _ in range(ranks)]
+    dist.all_gather(by_rank, results)
+    return [shard_like(by_rank[i % ranks][i // ranks], m) for i, m in enumerate(matrices)]

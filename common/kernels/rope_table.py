@@ -1,0 +1,27 @@
+"""RoPE from a table. Left alone, torch.compile computes each cosine again for every head of every
+sequence, which took a quarter of the GPU's time in a step of a 117M model on an H200."""
+
+import torch
+from torch import Tensor
+
+from ..qwen3 import Qwen3Attention, rope_angles
+
+
+def add_rope_table(layer: Qwen3Attention, context_length: int) -> None:
+    head_dim = len(layer.q_norm.weight)
+    angles = rope_angles(0, context_length, head_dim, layer.qkv.weight.device)
+    layer.register_buffer("rope", torch.stack([angles.cos(), angles.sin()]), persistent=False)
+
+
+def heads_from_table(layer: Qwen3Attention, qkv: Tensor, start: int) -> tuple[Tensor, ...]:
+    cos, sin = layer.get_buffer("rope")[:, start : start + qkv.shape[1]]  # each (n, head_dim / 2)
+    if len(cos) < qkv.shape[1]:  # past the end of the table
+        return Qwen3Attention.heads(layer, qkv, start)
+
+    def rotate(x: Tensor) -> Tensor:
+        first, second = x.chunk(2, -1)
+        return torch.cat([first * cos - second * sin, first * sin + second * cos], -1).to(qkv.dtype)
+
+    parts = qkv.unflatten(-1, (3, layer.n_heads, -1)).unbind(2)
+    queries, keys, values = (part.transpose(1, 2) for part in parts)
+    return rotate(layer.q_norm(queries)), rotate(layer.k_norm(keys)), values
