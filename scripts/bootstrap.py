@@ -1,11 +1,13 @@
-"""Set up .venv with the tested versions, then train or test. Needs nothing but Python.
+"""Set up .venv with the torch that suits this machine, then train or test. Needs only Python.
 
 python scripts/bootstrap.py train [ARGS]    runs 01_opt_single_gpu.py
-python scripts/bootstrap.py test [ARGS]     runs pytest
+python scripts/bootstrap.py smoke [ARGS]    checks this machine in a minute or two, with no network
+python scripts/bootstrap.py test [ARGS]     runs every test
 """
 
 import hashlib
 import os
+import platform
 import re
 import shutil
 import signal
@@ -16,25 +18,109 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+TORCH_BUILDS = "https://download.pytorch.org/whl/"
+PIP_ADVICE = "Check the network and the free disk space, then run this again."
 
 
 def install(name: str, *options: str) -> None:
     """Install one requirements file, unless this very version of it is installed."""
-    requirements, pins = ROOT / name, ROOT / "constraints.txt"
-    wanted = hashlib.sha256(requirements.read_bytes() + pins.read_bytes()).hexdigest()
-    stamp = VENV / f"{name}.installed"
-    if stamp.exists() and stamp.read_text(encoding="ascii") == wanted:
-        return
-    print(f"Installing {name} into {VENV}. This happens once.", file=sys.stderr, flush=True)
-    pip = [str(PYTHON), "-m", "pip", "install", "-r", str(requirements), "-c", str(pins), *options]
-    status, output = run_quietly([*pip, *cuda_index()])
-    if status:
+    torch_stamp = VENV / "torch.installed"  # another build of torch needs other packages
+    request = b"".join(file.read_bytes() for file in (ROOT / name, torch_stamp) if file.exists())
+    if problem := pip_install(name, request, "-r", str(ROOT / name), *options):
         sys.exit(
-            f"{output}\nerror: pip could not install the packages (see above). Check the network "
-            "and the free disk space, and that torch has a build for this Python; then run this "
-            "again."
+            f"{problem}\nerror: pip could not install the packages (see above). {PIP_ADVICE} "
+            "If pip finds no torch, this Python is too new for it: use the one before."
         )
+
+
+def pip_install(name: str, request: bytes, *words: str) -> str:
+    """Returns what pip said if it failed. A file in .venv remembers each request that succeeded."""
+    pins, stamp = ROOT / "constraints.txt", VENV / f"{name}.installed"
+    wanted = hashlib.sha256(request + pins.read_bytes()).hexdigest()
+    if stamp.exists() and stamp.read_text(encoding="ascii") == wanted:
+        return ""
+    print(f"Installing {name} into {VENV}. This happens once.", file=sys.stderr, flush=True)
+    status, output = run_quietly([str(PYTHON), "-m", "pip", "install", "-c", str(pins), *words])
+    if status:
+        return output or "pip failed."
     stamp.write_text(wanted, encoding="ascii")
+    return ""
+
+
+def install_torch() -> None:
+    """PyPI has one build of torch for each system. The others are on PyTorch's own index."""
+    build = torch_build()
+    if build == "pypi":
+        return  # requirements.txt brings it
+    if build == "cpu" and (VENV / "requirements.txt.installed").exists():
+        return  # every build runs on a CPU, and a card that is out of sight today may come back
+    index = ["--index-url", TORCH_BUILDS + build, "--retries", "1", "--timeout", "20"]
+    alone = ["--no-deps", "--force-reinstall", "torch"]
+    problem = pip_install("torch", build.encode(), *index, *alone)
+    if problem and build != "cpu":
+        sys.exit(f"{problem}\nerror: pip could not install torch's {build} build. {PIP_ADVICE}")
+    if problem:
+        warn("torch's small CPU build cannot be fetched, so this takes PyPI's: several GB.")
+
+
+def torch_build() -> str:
+    """The build for this system, card and driver: cpu, cu126, cu130, or pypi for PyPI's own."""
+    if sys.platform == "darwin":
+        check_mac()
+        return "pypi"
+    on_windows = os.name == "nt"  # there PyPI's build is for the CPU; on Linux it is for CUDA 13
+    cuda = cuda_version() if shutil.which("nvidia-smi") else ""
+    if cuda == "cu130":
+        return cuda if on_windows else "pypi"
+    return cuda or ("pypi" if on_windows else "cpu")
+
+
+def cuda_version() -> str:
+    """The newest CUDA that every card and the driver can run, or "" if none of torch's can."""
+    query = ["nvidia-smi", "--query-gpu=compute_cap,driver_version", "--format=csv,noheader"]
+    cards = re.findall(r"^(\d+\.\d+), *(\d+)", run_quietly(query)[1], re.MULTILINE)
+    capabilities = [float(capability) for capability, _ in cards]
+    driver = min((int(version) for _, version in cards), default=0)
+    if not cards or driver < 525:
+        warn("NVIDIA's driver does not answer, or is older than 525. Update it to use the GPU.")
+        return ""
+    if min(capabilities) < 5.0:
+        warn("torch has no build for an NVIDIA card this old, so training will use the CPU.")
+        return ""
+    if min(capabilities) >= 7.5 and driver >= 580:
+        return "cu130"
+    if max(capabilities) >= 10.0:  # CUDA 12.6 is older than these cards
+        if driver < 580:
+            warn(f"torch can use this card only with driver 580 or later, and yours is {driver}.")
+        return "cu130"
+    if sys.version_info >= (3, 15):
+        other_way = ", or update the driver to 580 or later" * (min(capabilities) >= 7.5)
+        sys.exit(
+            "error: this card or its driver needs torch's CUDA 12.6 build, and there is none for "
+            f"Python 3.15 or later. Delete {VENV} and run this with Python 3.14{other_way}."
+        )
+    return "cu126"
+
+
+def check_mac() -> None:
+    macos = int(platform.mac_ver()[0].partition(".")[0] or 99)
+    if platform.machine() != "arm64":
+        sys.exit(
+            "error: torch has no recent build for Intel Macs. If yours has Apple's chip, this "
+            "Python was built for Intel's: install the one from python.org. Otherwise use "
+            "notebooks/quickstart.ipynb on Colab."
+        )
+    if macos < 14:
+        sys.exit(f"error: torch needs macOS 14 or later, and this is macOS {macos}. Update it.")
+    if macos < 15 and sys.version_info >= (3, 15):
+        sys.exit(
+            "error: the torch for Python 3.15 can use Apple's GPU only from macOS 15. Update "
+            f"macOS, or delete {VENV} and run this with Python 3.14."
+        )
+
+
+def warn(text: str) -> None:
+    print(f"Warning: {text}", file=sys.stderr, flush=True)
 
 
 def run_quietly(command: list[str]) -> tuple[int, str]:
@@ -52,19 +138,6 @@ def run_quietly(command: list[str]) -> tuple[int, str]:
     if live:
         print(f"\r{'':<72}\r", end="", file=sys.stderr)
     return pip.returncode, "".join(lines)
-
-
-def cuda_index() -> list[str]:
-    """PyPI's torch for Windows has no CUDA. Beside an NVIDIA card, take PyTorch's own build."""
-    if os.name != "nt" or not shutil.which("nvidia-smi"):
-        return []
-    status, answer = run_quietly(["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"])
-    capabilities = [float(number) for number in re.findall(r"^\d+\.\d+", answer, re.MULTILINE)]
-    recent = not status and min(capabilities, default=0) >= 7.5  # CUDA 13 has dropped the others
-    return [
-        "--extra-index-url",
-        f"https://download.pytorch.org/whl/{'cu130' if recent else 'cu126'}",
-    ]
 
 
 def make_venv() -> None:
@@ -85,16 +158,22 @@ def main() -> None:
     if action in ("-h", "--help"):
         print(__doc__)
         return
-    if action not in ("train", "test"):
-        sys.exit(f"error: say train or test.\n\n{__doc__}")
+    if action not in ("train", "smoke", "test"):
+        sys.exit(f"error: say train, smoke or test.\n\n{__doc__}")
     if sys.version_info < (3, 10):  # noqa: UP036 (any Python may be the one that starts this)
         sys.exit(
             f"error: gptspeed needs Python 3.10 or newer, and this is {sys.version.split()[0]}."
         )
     make_venv()
+    install_torch()
     install("requirements.txt")
     if action == "train":
         command = [str(PYTHON), str(ROOT / "ch05_training_speed" / "01_opt_single_gpu.py"), *words]
+    elif action == "smoke":
+        if problem := pip_install("pytest", b"", "pytest>=8"):
+            sys.exit(f"{problem}\nerror: pip could not install pytest. {PIP_ADVICE}")
+        os.chdir(ROOT)
+        command = [str(PYTHON), "-m", "pytest", "-q", "-rfE", "tests/test_smoke.py", *words]
     else:
         install("requirements-dev.txt")
         install("requirements-no-deps.txt", "--no-deps", "--ignore-requires-python")

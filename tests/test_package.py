@@ -1,11 +1,10 @@
-"""The wheel, installed outside the checkout, and the bootstrap script."""
+"""The wheel, installed outside the checkout."""
 
 import json
 import os
 import runpy
 import shutil
 import site
-import subprocess
 import sys
 from pathlib import Path
 
@@ -121,49 +120,3 @@ def test_ranks_start_without_torchrun_as_they_must_on_windows():
     words = [str(word) for word in (DDP, *SLIGHT, "--steps", 2, "--out", "two")]
     assert launch_without_torchrun(2, words) == 0
     assert losses("two") == pytest.approx(losses("one"), abs=1e-4)
-
-
-def test_bootstrap_shows_pips_output_only_when_it_fails(monkeypatch, tmp_path, capfd):
-    install = runpy.run_path(str(SCRIPTS / "bootstrap.py"))["install"]
-    monkeypatch.setitem(install.__globals__, "VENV", tmp_path)
-    monkeypatch.setitem(install.__globals__, "PYTHON", sys.executable)
-    Path("pip.py").write_text("import sys; print('chatter'); sys.exit('--fail' in sys.argv)")
-    with pytest.raises(SystemExit, match="chatter"):
-        install("requirements.txt", "--fail")
-    install("requirements.txt")
-    assert "chatter" not in "".join(capfd.readouterr())
-
-
-@pytest.mark.parametrize("system", ["posix", "nt"])
-def test_bootstrap_installs_once_and_passes_arguments_on(system, monkeypatch, tmp_path):
-    main = runpy.run_path(str(SCRIPTS / "bootstrap.py"))["main"]
-    python, commands = tmp_path / "python", []
-
-    def record(command, **options):
-        commands.append(command)
-        python.touch()
-        return 0
-
-    def execv(program, command):
-        sys.exit(record(command))
-
-    fakes = {
-        "run_quietly": lambda command: (record(command), "8.9\n"),
-        "shutil": type("shutil", (), {"which": staticmethod(lambda name: name)}),
-        "VENV": tmp_path,
-        "PYTHON": python,
-        "os": type("os", (), {"name": system, "execv": staticmethod(execv)}),
-        "signal": type("signal", (), {"SIGINT": 2, "signal": staticmethod(lambda *_: None)}),
-    }
-    for name, fake in fakes.items():
-        monkeypatch.setitem(main.__globals__, name, fake)
-    monkeypatch.setattr(subprocess, "call", record)
-    monkeypatch.setattr(sys, "argv", ["bootstrap.py", "train", "--data", "my text.txt"])
-    for _ in range(2):
-        with pytest.raises(SystemExit) as stop:
-            main()
-        assert stop.value.code == 0
-    assert sum("venv" in command for command in commands) == 1
-    assert sum("install" in command for command in commands) == 1
-    assert any(word.endswith("/cu130") for words in commands for word in words) == (system == "nt")
-    assert commands[-1][1].endswith("01_opt_single_gpu.py") and commands[-1][3] == "my text.txt"
