@@ -50,7 +50,7 @@ def place_rungs(rungs: list[Rung], hardware: Hardware, request: str) -> None:
             continue
         for switch in (f.name for f in fields(Speedups) if why_not(f.name, precision)):
             rung.flags[switch] = False  # such as oneDNN's fp32 matmuls, once they are bf16
-            if switch in rung.change:
+            if rung.change.get(switch):
                 rung.blocked = why_not(switch, precision)
         if precision.emulated and precision.name not in ("fp8", request):
             rung.blocked = f"{precision.name} is emulated on this device"
@@ -84,10 +84,12 @@ def build_rungs(hardware: Hardware, args: Namespace) -> list[Rung]:
     climb("vocabulary padding", pad_vocab=True)
     climb("chunked loss", kept=not long_run.compile, chunked_loss=True)
     climb("recompute GELU", kept=long_run.recompute_gelu, recompute_gelu=True)
+    climb("CUDA graphs", cuda_graphs=True)
     climb("larger batch", batch_size=2 * args.batch)
     climb("fp8" if hardware.fp8 else "fp8, emulated", kept=False, precision="fp8")
     for ranks in args.ranks:
         climb(f"DDP, {ranks} ranks", kept=False, batch_size=2 * args.batch * ranks)
+        rungs[-1].change["cuda_graphs"] = False
         rungs[-1].ranks = ranks
     place_rungs(rungs, hardware, args.precision)
     return rungs

@@ -79,7 +79,7 @@ def compare(
     flags += ["--device", device, "--precision", precision.name]
     flags += ["--compile"] if default_speedups(precision, COMPILE_FROM_FLOPS).compile else []
     flags += ["--no-onednn"] if getattr(args, "no_onednn", False) else []
-    flags += ["--tokenizer", _stand_in_tokenizer()] if getattr(args, "quick", False) else []
+    flags += ["--tokenizer", stand_in_tokenizer()] if getattr(args, "quick", False) else []
 
     timings = {name: Timings() for name in (OURS, *jobs)}
     failures: dict[str, str] = {}
@@ -134,7 +134,7 @@ def compare(
     return result
 
 
-def _stand_in_tokenizer() -> str:
+def stand_in_tokenizer() -> str:
     """GPT-2's number of tokens, without its download. Which they are makes no step faster."""
     folder, vocab = cache_folder("benchmark-tokenizer-v1"), dict(load_tokenizer("bytes").vocab)
     letters = [letter for letter in vocab if len(letter) == 1]

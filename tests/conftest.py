@@ -1,13 +1,35 @@
+import importlib.util
 import os
 
 import pytest
 import torch
-from hypothesis import settings
 
+import processors
+import smoke_table
 from several import skip_closing_extras
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("seeded")
+if importlib.util.find_spec("hypothesis"):  # the smoke tests need only pytest
+    from hypothesis import settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, max_examples=60, database=None
+    )
+    settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    text = "run every test as if on this kind of processor"
+    parser.addoption("--cpu", choices=processors.KINDS, default=processors.PLAIN, help=text)
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("every_cpu"):
+        metafunc.parametrize("processor", processors.KINDS, indirect=True)
+
+
+def pytest_terminal_summary(terminalreporter):
+    if table := smoke_table.from_reports(terminalreporter.stats):
+        terminalreporter.write_line(f"\n{table}\n")
 
 
 @pytest.fixture(autouse=True)
@@ -27,8 +49,15 @@ def isolated(tmp_path, monkeypatch, request):
     torch.set_float32_matmul_precision("highest")
 
 
+@pytest.fixture(autouse=True)
+def processor(isolated, monkeypatch, request):
+    """Tests see a described processor, so that they make the same choices on every machine."""
+    kind = getattr(request, "param", request.config.getoption("--cpu"))
+    return processors.describe(None if "real_cpu" in request.keywords else kind, monkeypatch)
+
+
 @pytest.fixture(scope="session")
 def gpt2_tokenizer():
-    from common.tokenizer import load_tokenizer
+    from common.text.tokenizer import load_tokenizer
 
     return load_tokenizer("gpt2")

@@ -24,6 +24,8 @@ def run_ranks(words, ranks, env):
         probe.bind(("127.0.0.1", 0))
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
     shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
+    if sys.platform == "darwin":  # gloo looks up the host's name, which a Mac often cannot
+        shared["GLOO_SOCKET_IFNAME"] = "lo0"
     with tempfile.TemporaryDirectory() as folder:
         logs, workers = [Path(folder, "out"), Path(folder, "err")], []
         for rank in map(str, range(ranks)):

@@ -57,11 +57,12 @@ there.sum().item()
 
 def test_real_text_needs_no_flag_but_data():
     flags = ["--data", write_story(words=140), "--sample-tokens", 1]
-    on_stand_in(
+    result = on_stand_in(
         "RTX 4090",
         [ORIG, *flags, "--out", "00"],
         [TUNED, *flags, "--precision", "tf32", "--out", "01"],
-    ).ok()
+    )
+    out = result.ok().out
     book, tuned = saved("00").cfg, saved("01").cfg
     assert (book.preset, book.batch_size, book.steps) == (
         tuned.preset,
@@ -69,6 +70,8 @@ def test_real_text_needs_no_flag_but_data():
         tuned.steps,
     )
     assert tuned.speedups.fused_attention and tuned.speedups.pin_memory
+    assert "cuda-graphs is off, as recording a pass failed" in out  # the stand-in has none
+    assert not tuned.speedups.cuda_graphs
 
 
 def test_a_device_without_fused_attention_is_not_said_to_have_it():

@@ -24,7 +24,7 @@ def rungs_on(hardware):
 @pytest.mark.parametrize(
     ("card", "precision", "off"),
     [
-        ("T4", "fp16", {"compile", "onednn", "reuse_memory", "recompute_gelu"}),
+        ("T4", "fp16", {"chunked_loss", "onednn", "reuse_memory", "recompute_gelu"}),
         ("A100", "bf16", {"chunked_loss", "onednn", "reuse_memory", "recompute_gelu"}),
         ("Apple", "fp32", {"compile", "onednn", "reuse_memory", "recompute_gelu", "pin_memory"}),
     ],
@@ -32,6 +32,7 @@ def rungs_on(hardware):
 def test_the_top_rung_is_what_the_manual_says_of_a_long_run(card, precision, off):
     top = next(r for r in rungs_on(described_cards()[card]) if r.name == "larger batch").flags
     never = {"fast_dropout", "activation_checkpointing"}
+    never |= {"cuda_graphs"} if card == "Apple" else set()
     assert {name for name, value in top.items() if value is False} == off | never
     assert top["precision"] == precision
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.measure import probe
 from common.measure.cards import described_cards
@@ -66,6 +67,24 @@ def test_a_silently_wrong_kernel_exits_non_zero(monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", wrong_in_training)
     result = call(CHECK, "--device", "cpu", "--precision", "fp32")
     assert "MISMATCH" in result.refused("does not compute").out
+
+
+class LongSumsReadTooFar(TorchDispatchMode):
+    """As on an M1 before torch 2.14: whatever lies after the matrices joins a long sum."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        if operator is torch.ops.aten.mm.default and args[0].shape[1] > 32_768:
+            return result + 0.05 * result.roll(1, 0)
+        return result
+
+
+def test_wrong_long_matmuls_stop_only_the_runs_that_have_them(gpt2_tokenizer):
+    flags = [*QUICK, "--emb-dim", 16, "--dry-run"]
+    with LongSumsReadTooFar():
+        call(TUNED, *flags).ok()
+        call(TUNED, *flags, "--tokenizer", "gpt2").refused("long matrices wrongly", "2.14")
+        call(CHECK, "--device", "cpu", "--precision", "fp32").refused("long matrices wrongly")
 
 
 def test_simulation_is_marked_as_not_measured():

@@ -4,16 +4,17 @@ GPTSPEED_TEST_DEVICE=cpu rehearses those that can run there.
 """
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
-from test_resume import TORCHRUN
 
+from bench.throughput import stand_in_tokenizer
 from common.formats.metrics import read_summary
 from common.measure.memory import RUNTIME_BYTES
 from common.precision import PrecisionError, choose_precision, detect_hardware, select_device
-from common.run.diagnosis import check_step
-from helpers import DDP, FSDP, ORIG, QUICK, TUNED, call, crash_after, finish, losses, start
+from common.run.launcher import local_launch
+from helpers import DDP, FSDP, ORIG, QUICK, TUNED, call, crash_after, finish, losses, saved, start
 
 pytestmark = [pytest.mark.device, pytest.mark.slow, pytest.mark.unabridged]
 TOLERANCE = {"fp32": 1e-3, "tf32": 1e-2, "fp16": 2e-2, "bf16": 3e-2, "fp8": 0.15}
@@ -39,7 +40,6 @@ def test_each_precision_follows_fp32_on_the_cpu(device, name, recipe):
         precision = choose_precision(detect_hardware(device), name)
     except PrecisionError as error:
         pytest.skip(str(error))
-    assert check_step(precision, device)["ok"]
     flags = ["--recipe", recipe, "--preset", "tiny", "--dropout", 0, "--lr", 0.001]
     train("cpu", "cpu", *flags)
     out = train(device, "there", *flags, "--precision", name).out
@@ -50,14 +50,35 @@ def test_each_precision_follows_fp32_on_the_cpu(device, name, recipe):
     assert losses("there")[-1] < losses("there")[0]
 
 
-@pytest.mark.parametrize("loss", ["--chunked-loss", "--no-chunked-loss"])
-def test_compiled_follows_eager(device, loss):
-    if device.type == "mps" or (detect_hardware(device).capability or (8, 0)) < (8, 0):
-        pytest.skip("Triton needs NVIDIA capability 8.0, and MPS's compiler is a prototype")
-    flags = ["--precision", "auto", "--n-layers", 2, loss]
-    train(device, "eager", *flags)
-    assert "on: requested" in train(device, "compiled", *flags, "--compile").out
+@pytest.mark.parametrize(
+    "words",
+    [
+        [TUNED, "--chunked-loss", "--precision", "fp16"],
+        [TUNED, "--no-chunked-loss", "--arch", "qwen3", "--optimizer", "muon"],
+        [FSDP, "--arch", "qwen3", "--optimizer", "muon"],
+        [FSDP, "--precision", "fp16"],
+    ],
+    ids=["01 fp16", "01 qwen3", "03 qwen3", "03 fp16"],
+)
+def test_compiled_follows_eager(device, words):
+    if device.type == "mps" or (detect_hardware(device).capability or (8, 0)) < (7, 0):
+        pytest.skip("torch compiles from NVIDIA capability 7.0, and on MPS only as a prototype")
+    flags = ["--precision", "auto", "--n-layers", 2, *words[1:]]
+    train(device, "eager", *flags, "--no-cuda-graphs")
+    out = train(device, "compiled", *flags, "--compile", script=words[0]).out
+    assert "on: requested" in out and " is off" not in out
     assert losses("compiled") == pytest.approx(losses("eager"), abs=TOLERANCE["bf16"])
+
+
+@pytest.mark.parametrize("name", ["fp32", "auto", "fp16"])
+def test_cuda_graphs_change_no_loss(device, name):
+    if detect_hardware(device).backend != "nvidia":
+        pytest.skip("CUDA graphs need an NVIDIA GPU")
+    flags = ["--precision", name, "--dropout", 0.1, "--eval-every", 2]
+    train(device, "launched", *flags, "--no-cuda-graphs")
+    train(device, "replayed", *flags)
+    assert saved("replayed").cfg.speedups.cuda_graphs
+    assert losses("replayed") == pytest.approx(losses("launched"), abs=TOLERANCE["fp32"])
 
 
 @pytest.mark.parametrize("script", [DDP, FSDP], ids=["02", "03"])
@@ -65,7 +86,7 @@ def test_one_rank_over_the_devices_own_back_end(device, script):
     if device.type == "mps":
         pytest.skip("MPS has no collectives")
     train(device, "alone", "--micro-batch-size", 2)
-    launch = [*TORCHRUN, "--standalone", "--local-addr", "127.0.0.1", script, *QUICK]
+    launch = [sys.executable, "-m", "torch.distributed.run", *local_launch(1), script, *QUICK]
     flags = ["--steps", 8, "--micro-batch-size", 2, "--device", device.type, "--out", "rank"]
     finish(start([*launch, *flags])).ok()
     assert losses("rank") == pytest.approx(losses("alone"), abs=TOLERANCE["fp32"])
@@ -81,13 +102,20 @@ def test_resume(device):
 
 @pytest.mark.parametrize(
     "words",
-    [[ORIG], [TUNED], [TUNED, "--dropout", 0.1, "--optimizer", "muon"], [TUNED, "--arch", "qwen3"]],
-    ids=["00", "01", "dropout and muon", "qwen3"],
+    [
+        [ORIG],
+        [TUNED],
+        [TUNED, "--dropout", 0.1, "--optimizer", "muon"],
+        [TUNED, "--arch", "qwen3"],
+        [TUNED, "--compile"],
+    ],
+    ids=["00", "01", "dropout and muon", "qwen3", "compiled"],
 )
 def test_the_estimate_against_the_allocators_peak(device, words):
     if device.type in ("cpu", "mps"):
         pytest.skip(f"torch reports no peak of the tensors on {device.type}")
-    flags = ["--preset", "124m", "--context-length", 1024, "--micro-batch-size", 2, "--no-save"]
+    flags = ["--preset", "124m", "--context-length", 1024, "--no-save", "--batch-size", 16]
+    flags += ["--micro-batch-size", 8, "--tokenizer", stand_in_tokenizer()]  # for the logits
     train(device, "run", *flags, "--precision", "auto", "--steps", 3, *words[1:], script=words[0])
     summary = read_summary(Path("run"))
     estimate = summary["estimated_bytes"] - RUNTIME_BYTES

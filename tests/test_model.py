@@ -19,8 +19,11 @@ from common.kernels.dropout import draw_mask, fast_dropout
 from common.kernels.loss_tiles import CPU_TILE, tiled_cross_entropy
 from common.kernels.onednn import onednn_available, onednn_mm
 from common.loss import chunked_cross_entropy
+from common.measure.audit import Audit
+from common.measure.cards import find_card
 from common.model import KVCache, MultiHeadAttention, future
 from common.muon import Muon, orthogonalize
+from common.precision import choose_precision
 from helpers import QWEN, SMALL, on_cpu, random_weights, relative_error, sped_up, working_device
 
 SWITCHES = ["mask_on_the_fly", "native_layers", "fused_attention", "pad_vocab", "chunked_loss"]
@@ -182,19 +185,66 @@ def test_chunked_loss_with_extreme_logits(size):
     assert against_fp64(hidden, weight, torch.arange(40), 100, "fp32", chunk_tokens=16) < 1e-4
 
 
-def test_fp16_keeps_the_gradients_of_unlikely_tokens():
-    hidden, weight = torch.randn(8, 8), torch.randn(50257, 8, requires_grad=True)
-    exact = weight.detach().half().double().requires_grad_()
-    F.cross_entropy(hidden.half().double() @ exact.T, torch.arange(8)).backward()
-    with on_cpu("fp16").autocast():
-        tiled_cross_entropy(hidden, weight, torch.arange(8), 50257).backward()
+@pytest.mark.parametrize(
+    ("form", "spread", "limit"), [(tiled_cross_entropy, 1, 0.01), (chunked_cross_entropy, 3, 0.005)]
+)
+def test_fp16_keeps_the_gradients_of_unlikely_tokens(form, spread, limit):
+    """At a spread of 3, most probabilities are below 1e-10. The logits are exact in fp16."""
+    hidden = torch.randint(-2, 3, (8, 8)) * spread / 2
+    weight = (torch.randint(-8, 9, (50257, 8)) / 4).requires_grad_()
+    exact = weight.detach().double().requires_grad_()
+    F.cross_entropy(hidden.double() @ exact.T, torch.arange(8)).backward()
+    with on_cpu("fp16").autocast(), Audit() as audit:
+        form(hidden, weight, torch.arange(8), 50257).backward()
     by_row = (weight.grad - exact.grad).norm(dim=1) / exact.grad.norm(dim=1)
-    assert by_row.quantile(0.99) < 0.01
+    assert by_row.quantile(0.99) < limit and audit.shares() == {"fp16": 1.0}
 
 
-def test_fp16_does_not_overflow_when_every_target_is_the_same():
+@pytest.mark.parametrize("form", [chunked_cross_entropy, tiled_cross_entropy])
+def test_fp16_does_not_overflow_when_every_target_is_the_same(form):
     hidden, weight = torch.full((512, 8), 200.0), torch.randn(64, 8) / 1000
-    assert against_fp64(hidden, weight, torch.zeros(512).long(), 64, "fp16") < 5e-3
+    targets = torch.zeros(512).long()
+    assert against_fp64(hidden, weight, targets, 64, "fp16", 1, form, chunk_tokens=512) < 5e-3
+
+
+def test_an_overflow_in_the_fp16_loss_reaches_the_scaler():
+    hidden, weight = torch.full((4, 8), 300.0), torch.full((9, 8), 300.0, requires_grad=True)
+    optimizer, scaler = torch.optim.SGD([weight], 1.0), torch.amp.GradScaler("cpu", 4.0)
+    with on_cpu("fp16").autocast():
+        scaler.scale(chunked_cross_entropy(hidden, weight, torch.arange(4))).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    assert scaler.get_scale() == 2 and weight.eq(300).all()
+
+
+def test_muon_in_fp16_is_nearer_to_fp64_than_in_bf16():
+    gradient = 1e-9 * torch.randn(48, 16) * torch.logspace(0, -2, 16)
+    exact = orthogonalize(gradient.double() * 1e9, torch.float64)
+    half, brain = (orthogonalize(gradient * 1e3, d) for d in (torch.float16, torch.bfloat16))
+    assert relative_error(half, exact) < min(0.02, relative_error(brain, exact))
+
+
+def test_rope_from_the_table_equals_rope_computed():
+    weights, tokens = random_weights(QWEN), torch.randint(257, (2, 20))
+    plain = sped_up(QWEN, weights, Speedups())
+    tabled = sped_up(QWEN, weights, Speedups(compile=True), choose_precision(find_card("A100")))
+    assert "heads" in vars(tabled.trf_blocks[0].att) and tabled.weights().keys() == weights.keys()
+    for length in (16, 20):  # the table has 16 rows
+        torch.testing.assert_close(tabled(tokens[:, :length]), plain(tokens[:, :length]))
+
+
+def test_only_training_may_use_cudnns_attention(monkeypatch):
+    allowed, attention = [], F.scaled_dot_product_attention
+
+    def spy(*args, **kwargs):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attention(*args, **kwargs)
+
+    model = sped_up(SMALL, random_weights())
+    monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
+    for training in (True, False):
+        model.train(training)(torch.randint(257, (1, 4)))
+    assert allowed == [True, True, False, False]
 
 
 def test_the_full_logits_are_never_made():

@@ -18,9 +18,12 @@ from common.formats.metrics import read_summary
 from common.formats.weights import load_pretrained
 from common.kernels.onednn import onednn_available
 from common.measure.audit import audit_step
+from common.measure.cards import find_card
 from common.measure.flops import count_parameters, flops_per_token
+from common.precision import choose_precision
 from common.run import modern, trial
 from common.run.inference import open_model
+from common.run.machine import Machine
 from common.text.corpus import builtin_text
 from common.text.dataset import Corpus, Dataset
 from helpers import (
@@ -237,3 +240,13 @@ def test_a_timed_choice_of_kernel_is_reported_and_kept_on_resume(monkeypatch):
         monkeypatch.setattr("common.run.design.timed_gains", lambda _, gain=gain: {"onednn": gain})
         assert "onednn was timed at 2.00x" in call(TUNED, *flags, "--steps", steps).ok().out
         assert saved("run").cfg.speedups.onednn == onednn_available()
+
+
+def test_a_gpus_model_is_sized_by_a_timing_and_not_by_its_name(monkeypatch):
+    h100 = Machine(choose_precision(find_card("H100")), 10**11, device=torch.device("meta"))
+
+    def width_at(rate):
+        monkeypatch.setattr("common.run.machine.shape_flops_per_second", lambda *args: rate)
+        return modern.size_and_budget(10**9, None, h100, World(CPU))[0].emb_dim
+
+    assert width_at(1e11) < width_at(1e13) < width_at(3e14) == width_at(None)  # None: it failed

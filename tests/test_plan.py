@@ -13,6 +13,7 @@ from common.run.runlog import Run
 from helpers import BRIEF, DDP, ORIG, SCRIPTS, SLIGHT, TUNED, call, saved
 
 PLAN = SCRIPTS / "plan.py"
+GPT2 = ["--tokenizer", "gpt2"]
 
 
 def tokens_file(count):
@@ -42,14 +43,33 @@ def test_no_gpu_gets_fewer_steps_than_a_cpu_and_every_default_fits(count):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 6, 8])
-def test_a_long_text_keeps_each_gpu_busy_and_is_compiled(ranks):
+def test_a_long_text_keeps_each_gpu_busy(ranks):
     there = plan("H100", 10**9, "--ranks", ranks)
-    assert there["batch_size"] // ranks * there["context_length"] >= 16_384 and there["compile"]
+    assert there["batch_size"] // ranks * there["context_length"] >= 16_384
+
+
+def test_a_run_is_compiled_only_if_that_should_save_more_than_it_takes():
+    minute, hour = (plan("H100", 10**8, "--minutes", minutes) for minutes in (1, 60))
+    assert not minute["compile"] and hour["compile"] and minute["cuda_graphs"]
+    assert plan("T4", 10**8)["compile"] and not plan("GTX 1080", 10**8, "--steps", 10**6)["compile"]
+
+
+def test_a_macs_default_takes_minutes_and_the_largest_size_says_that_it_is():
+    for recipe in ("tuned", "modern"):
+        assert 0 < max(plan("Apple", 10**8, "--recipe", recipe, *GPT2)["hours"]) < 5 / 60
+    notes = plan("H100", 10**9, "--recipe", "modern", "--minutes", 600, *GPT2)["notes"]
+    assert any("largest size" in note for note in notes)
+
+
+def test_a_gpus_larger_batch_does_not_make_fine_tuning_longer(gpt2_tokenizer):
+    call(TUNED, *BRIEF, "--emb-dim", 8, "--context-length", 256, "--dry-run", "--out", "base").ok()
+    there = plan("T4", 465_000, "--init-from", "base")
+    assert there["batch_size"] > 4 and there["tokens"] / (0.9 * 465_000) == pytest.approx(3, 0.01)
 
 
 @pytest.mark.parametrize("card", ["RTX 4090", "L4", "RTX 3060"])
 def test_a_compiled_run_takes_smaller_passes_rather_than_the_chunked_loss(card):
-    there = plan(card, 10**8)
+    there = plan(card, 10**8, "--compile")
     assert there["compile"] and not there["chunked_loss"] and there["micro_batch_size"] >= 4
 
 
@@ -76,9 +96,10 @@ def test_a_described_card_gets_a_range_and_names_its_assumption():
     assert all(words in text for words in ("MFU of 20% to 45%", "not measured", "of 80.00 GB"))
 
 
+@pytest.mark.every_cpu
 def test_the_plan_for_this_machine_is_what_01_then_does(monkeypatch):
     monkeypatch.setattr("common.run.forecast.TRIAL_SECONDS", 0.05)
-    flags = [*SLIGHT, "--epochs", 0.001, "--out", "run"]
+    flags = [*SLIGHT, "--precision", "auto", "--epochs", 0.001, "--out", "run"]
     planned = json.loads(call(PLAN, *flags, "--json").ok().out)
     assert "timed here" in planned["hours_basis"] and not Path("run").exists()
     call(TUNED, *flags).ok()

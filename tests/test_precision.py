@@ -143,7 +143,7 @@ def test_gpu_defaults(card):
     a100, t4 = choose_precision(card("A100", (8, 0))), choose_precision(card("Tesla T4", (7, 5)))
     assert default_speedups(a100, COMPILE_FROM_FLOPS).compile
     assert not default_speedups(a100, 1e12).compile
-    assert not default_speedups(t4, COMPILE_FROM_FLOPS).compile
+    assert default_speedups(t4, COMPILE_FROM_FLOPS).compile
     assert default_speedups(t4).pin_memory and not default_speedups(t4).onednn
 
 

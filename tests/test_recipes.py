@@ -73,6 +73,7 @@ def test_a_mistake_in_the_file_is_named(text, words):
     [[ORIG], [TUNED, "--schedule", "linear", "--final-lr-share", 0.5, "--no-pad-vocab"]],
     ids=["00", "01"],
 )
+@pytest.mark.every_cpu
 def test_each_run_writes_the_config_that_repeats_it(words):
     flags = ["--data", write_story("a 'é' $x.txt"), "--epochs", 0.2, "--seed", 5, "--dropout", 0.1]
     call(*words, *SLIGHT, *flags, "--micro-batch-size", 2, "--out", "run").ok()

@@ -11,6 +11,7 @@ import psutil
 import pytest
 import torch
 
+import processors
 from bench.faults import fault_run
 from common.formats.metrics import read_metrics, read_summary
 from common.model import GPTModel
@@ -65,6 +66,7 @@ def test_resume_is_bit_identical(script, extra):
 
 
 @pytest.mark.slow
+@pytest.mark.every_cpu
 def test_a_finished_run_is_kept_and_can_be_extended():
     flags = [*QUICK, "--steps", 2, "--out", "run"]
     call(TUNED, *flags).ok()
@@ -78,6 +80,7 @@ def test_a_finished_run_is_kept_and_can_be_extended():
 
 
 @pytest.mark.slow
+@pytest.mark.every_cpu
 def test_a_dry_run_leaves_only_its_flags_to_the_run_that_follows_it():
     flags = [*QUICK, "--data", write_story(words=40)]
     call(TUNED, *flags, "--out", "unbroken").ok()
@@ -87,12 +90,38 @@ def test_a_dry_run_leaves_only_its_flags_to_the_run_that_follows_it():
 
 
 @pytest.mark.slow
+@pytest.mark.every_cpu
 def test_a_run_that_never_saved_starts_again_with_its_own_settings():
     flags = [*QUICK, "--data", write_story(), "--steps", 4, "--lr", 0.004, "--dropout", 0.1]
     call(TUNED, *flags, "--out", "unbroken").ok()
     crash_after(2, TUNED, *flags, "--out", "run")
     assert "no checkpoint" in call(TUNED, "--device", "cpu", "--out", "run", "--resume").ok().out
     assert_same_run("run", "unbroken")
+
+
+@pytest.mark.every_cpu
+@pytest.mark.parametrize("asked", ["fp32", "fp16", "auto"])
+def test_a_resume_keeps_its_precision_unless_it_is_told_otherwise(asked, processor):
+    best = "bf16" if processor.bf16 else "fp32"
+    flags = ["--precision", asked, "--no-fused-optimizer", "--steps", 1, "--out", "run"]
+    call(TUNED, *SLIGHT, *flags).ok()
+    for steps in (2, 3):
+        call(TUNED, "--device", "cpu", "--out", "run", "--resume", "--steps", steps).ok()
+        assert saved("run").cfg.precision == (best if asked == "auto" else asked)
+        assert not saved("run").cfg.speedups.fused_optimizer
+    call(
+        TUNED, "--device", "cpu", "--out", "run", "--resume", "--steps", 4, *flags[:1], "auto"
+    ).ok()
+    assert saved("run").cfg.precision == best
+
+
+@pytest.mark.parametrize(("first", "then"), [("plain", "bf16"), ("bf16", "plain")])
+def test_on_another_cpu_a_resume_keeps_what_is_native_there(first, then, monkeypatch):
+    processors.describe(first, monkeypatch)
+    call(TUNED, *SLIGHT, "--precision", "auto", "--steps", 1, "--out", "run").ok()
+    processors.describe(then, monkeypatch)
+    call(TUNED, "--device", "cpu", "--out", "run", "--resume", "--steps", 2).ok()
+    assert read_summary(Path("run"))["precision"]["name"] == "fp32"
 
 
 def test_the_target_loss_is_remembered():

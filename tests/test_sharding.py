@@ -80,7 +80,39 @@ runpy.run_path({str(FSDP)!r}, run_name="__main__")
 
 def test_what_03_cannot_honour_is_refused_by_name():
     call(FSDP, *SLIGHT, "--minutes", 1).refused("--minutes")
-    call(FSDP, *SLIGHT, "--compile").refused("--compile")
+
+
+@pytest.mark.parametrize("arch", ["gpt2", "qwen3"])
+def test_blocks_are_gathered_in_16_bits_and_compiled_once_for_all(arch, monkeypatch):
+    graphs, compile_with = [], torch.compile
+    counting = lambda graph, inputs: graphs.append(inputs) or graph  # noqa: E731
+    monkeypatch.setattr(torch, "compile", lambda code, **_: compile_with(code, backend=counting))
+    monkeypatch.setattr("common.run.speedups.why_compile_fails", lambda device: "")
+    flags = [*FLAGS, "--n-layers", 3, "--arch", arch, "--precision", "bf16", "--steps", 4]
+    call(TUNED, *flags, "--out", "01").ok()
+    torch.compiler.reset()
+    call(FSDP, *flags, "--compile", "--out", "03").ok()
+    [inputs] = graphs
+    assert {t.dtype for t in inputs if isinstance(t, torch.nn.Parameter)} == {torch.bfloat16}
+    assert {weight.dtype for weight in saved("03").weights.values()} == {torch.float32}
+    assert losses("03") == pytest.approx(losses("01"), abs=0.01)
+
+
+def test_under_02_each_rank_orthogonalises_only_its_share():
+    Path("spy.py").write_text(f"""
+import os, runpy, sys
+sys.path.insert(0, {str(ROOT)!r})
+from common.kernels import sharded_muon
+counts, plain = [], sharded_muon.orthogonalize
+sharded_muon.orthogonalize = lambda stack, dtype: counts.append(len(stack)) or plain(stack, dtype)
+runpy.run_path({str(DDP)!r}, run_name="__main__")
+open(os.environ["RANK"], "w").write(str(sum(counts)))
+""")
+    flags = [*FLAGS, "--n-layers", 3, "--optimizer", "muon", "--steps", 5]
+    call(TUNED, *flags, "--out", "01").ok()
+    fork_all(["spy.py", *flags, "--out", "02"], ranks=2).ok()
+    assert [int(Path(rank).read_text()) for rank in "01"] == [5 * 4 * 2, 5 * 4 * 1]
+    assert losses("02") == pytest.approx(losses("01"), abs=1e-5)
 
 
 def test_a_damaged_shard_falls_back_and_an_index_runs_no_code():

@@ -1,12 +1,12 @@
 """The training scripts, from the outside."""
 
-import dataclasses
 import json
 import math
 import os
 import platform
 import re
 import shutil
+import socket
 import struct
 import subprocess
 import sys
@@ -16,12 +16,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-import common.data
-import common.model
-import common.run.design
-import common.run.runlog
 from common.formats.metrics import read_metrics, read_summary
 from common.run import runlog
+from common.text.corpus import NAMED_TEXTS
 from helpers import (
     BRIEF,
     DDP,
@@ -37,26 +34,16 @@ from helpers import (
     posix_only,
     saved,
     spawn,
-    working_device,
     write_story,
 )
 
-SMOKE = [(ORIG, "fp32")] + [(s, p) for s in (TUNED, DDP) for p in ("fp32", "bf16", "fp16")]
-
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", "mps", "cuda"])
-@pytest.mark.parametrize(("script", "precision"), SMOKE, ids=lambda v: getattr(v, "stem", v))
-def test_the_loss_falls(script, precision, device, tmp_path):
-    working_device(device)
-    flags = [*QUICK, "--n-layers", 1, "--device", device, "--precision", precision, "--steps", 14]
-    ranks = 2 if (script, device, precision) == (DDP, "cpu", "fp16") else 1
-    flags += ["--out", tmp_path / "run"]
-    result = (fork(script, *flags, ranks=2) if ranks > 1 else call(script, *flags)).ok()
+def test_02_learns_in_fp16():
+    flags = [*QUICK, "--n-layers", 1, "--precision", "fp16", "--steps", 14, "--out", "run"]
+    out = fork(DDP, *flags, ranks=2).ok().out
     before, *_, after = losses("run", "val_loss")
-    assert after < before - 0.5
-    assert result.out.count("Compute dtype") == 1
-    assert f"100.0% {precision}" in result.out
+    assert after < before - 0.5 and out.count("Compute dtype") == 1 and "100.0% fp16" in out
 
 
 @pytest.mark.slow
@@ -261,11 +248,8 @@ def test_without_a_compiler(monkeypatch):
     broken = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(Path("empty").resolve())}
     spawn(TUNED, *QUICK, "--dry-run", "--compile", env=broken).refused("compiler", "--no-compile")
 
-    defaults = common.run.design.default_speedups
-    monkeypatch.setattr(
-        "common.run.design.default_speedups",
-        lambda *a: dataclasses.replace(defaults(*a), compile=True),
-    )
+    monkeypatch.setattr("common.run.design._should_compile", lambda *args: (True, "on"))
+    monkeypatch.setattr("common.run.speedups.may_compile", lambda precision: True)
     monkeypatch.setattr("common.run.speedups.why_compile_fails", lambda device: "no Triton")
     assert (
         "off: a trial compilation failed (no Triton)" in call(TUNED, *QUICK, "--dry-run").ok().out
@@ -343,3 +327,32 @@ def test_a_target_loss_ends_the_run_and_keeps_its_weights():
     *earlier, last = losses("run", "val_loss")
     assert last <= 5 < min(earlier)
     assert saved("run").step == len(losses("run")) < 50
+
+
+@pytest.mark.slow
+def test_a_default_compile_that_fails_on_the_real_model_is_given_up(monkeypatch):
+    def broken(graph, inputs):
+        raise RuntimeError("no such instruction")
+
+    compile_with = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda model, **_: compile_with(model, backend=broken))
+    monkeypatch.setattr("common.run.speedups.why_compile_fails", lambda device: "")
+    monkeypatch.setattr("common.run.design._should_compile", lambda *args: (True, "on"))
+    monkeypatch.setattr("common.run.speedups.may_compile", lambda precision: True)
+    out = call(TUNED, *SLIGHT, "--steps", 2, "--out", "run").ok().out
+    assert "compile is off, as it failed" in out and not saved("run").cfg.speedups.compile
+    call(TUNED, *SLIGHT, "--steps", 2, "--compile").refused("--compile failed")
+
+
+def test_the_demo_trains_without_a_network_and_says_on_what(monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{closed.getsockname()[1]}/input.txt"
+        monkeypatch.setitem(NAMED_TEXTS, "tinyshakespeare", address)
+        out = call(TUNED, *SLIGHT, "--data", "demo", "--steps", 2, "--out", "run").ok().out
+        assert "Could not download" in out and "in place of Shakespeare" in out
+        call(TUNED, *SLIGHT, "--data", "tinyshakespeare").refused("Could not download")
+    monkeypatch.setattr("common.text.corpus.download", lambda url: Path(write_story()))
+    call(TUNED, *SLIGHT, "--data", "demo", "--steps", 3, "--out", "run", "--resume").ok()
+    out = call(TUNED, *SLIGHT, "--data", "demo", "--steps", 2, "--out", "online").ok().out
+    assert "in place of" not in out and saved("online").cfg.data == ["tinyshakespeare"]

@@ -19,8 +19,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - name: Prefer the small CPU build of torch
-        if: runner.os == 'Linux'
-        run: echo "PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu" >> "$GITHUB_ENV"
+      - name: Smoke tests on the CPU and, where the runner's GPU works, on MPS
+        if: runner.os == 'macOS'
+        run: python scripts/bootstrap.py smoke
       - run: bash .ci/run
         shell: bash

@@ -68,9 +68,9 @@ class Audit(TorchDispatchMode):
 
 
 def audit_step(model: nn.Module, inputs: Tensor, targets: Tensor, precision: Precision) -> Audit:
-    """Pass the model itself: a compiled wrapper hides its operators. No weight changes."""
+    """Compiled code would hide its operators, so it runs uncompiled. No weight changes."""
     audit = Audit()
-    with audit:
+    with torch.compiler.set_stance("force_eager"), audit:
         with precision.autocast():
             loss = model(inputs, targets)
         audit.phase = "backward"

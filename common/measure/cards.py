@@ -1,7 +1,8 @@
 """Hardware that can be described without being present, for --simulate."""
 
-from ..precision import Hardware, apple, nvidia, rocm
+from ..precision import Hardware, Precision, apple, nvidia, rocm
 from ..support.errors import UserError
+from .flops import known_peak
 
 GIGABYTES = {  # assumed, for the usual size of each; --memory-gb overrules them
     "GTX 1080": 8.5, "GTX 1660": 6.4, "V100": 16.9, "T4": 15.8, "A100": 42.4, "L4": 23.8,
@@ -31,6 +32,11 @@ def described_cards() -> dict[str, Hardware]:
         "CPU": Hardware("cpu", "x86 CPU with AVX2"),
         "CPU-bf16": Hardware("cpu", "x86 CPU with AMX or AVX-512 bf16", bf16=True),
     }
+
+
+def described_peak(precision: Precision) -> float | None:
+    """FLOPs a second. An M2 comes with 8 or 10 GPU cores under one name; this is the larger."""
+    return 3.58e12 if precision.hardware.name == "Apple M2" else known_peak(precision)
 
 
 def card_bytes(hardware: Hardware) -> int:

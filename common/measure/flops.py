@@ -18,6 +18,7 @@ KNOWN_PEAKS = {
     r"RTX 5090$": 209.5,
     r"H100 PCIe$": 756,
     r"H100 (80GB HBM3|SXM\S*)$": 989,
+    r"H200$": 989,
 }
 
 

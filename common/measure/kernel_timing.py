@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import torch
 
@@ -14,7 +15,7 @@ from ..config import ModelConfig
 from ..faster import example, fuse_attention
 from ..kernels.onednn import onednn_available, onednn_mm
 from ..model import MultiHeadAttention
-from ..precision import Precision, detect_hardware
+from ..precision import Hardware, Precision, detect_hardware
 from ..support.errors import UserError
 from ..support.storage import cache_folder, write_text
 
@@ -32,13 +33,17 @@ def timed_gains(precision: Precision) -> dict[str, float]:
         name, measure = "onednn", _onednn_gain
     else:
         return {}
-    key = hashlib.sha256(repr((precision.hardware, torch.__version__, name)).encode()).hexdigest()
     with suppress(OSError, ValueError, TypeError, KeyError, UserError):
-        return {name: float(json.loads((cache_folder("timings-v1") / key[:16]).read_bytes())[name])}
+        return {name: float(json.loads(timing_file(precision.hardware, name).read_bytes())[name])}
     gains = {name: round(measure(), 2)}
     with suppress(OSError, UserError):  # a cache that cannot be written costs only this timing
-        write_text(cache_folder("timings-v1") / key[:16], json.dumps(gains))
+        write_text(timing_file(precision.hardware, name), json.dumps(gains))
     return gains
+
+
+def timing_file(hardware: Hardware, name: str) -> Path:
+    key = hashlib.sha256(repr((hardware, torch.__version__, name)).encode()).hexdigest()
+    return cache_folder("timings-v1") / key[:16]
 
 
 def _onednn_gain() -> float:

@@ -11,6 +11,7 @@ from ..support.errors import UserError, first_line
 from .timing import now
 
 MANTISSA_BITS = {"fp32": 23, "tf32": 10, "fp16": 10, "bf16": 7, "fp8": 3}
+LONG_SUM = 32_767  # terms, from which torch before 2.14 can multiply wrongly on an M1 or M2
 
 
 def matmul_in(precision: Precision, onednn: bool = False) -> Matmul:
@@ -85,6 +86,32 @@ def probe_report(precision: Precision, device: torch.device, onednn: bool = Fals
             f"{MANTISSA_BITS[precision.name]} mantissa bits: a driver or variable overrides torch"
         )
     return ""
+
+
+def check_long_matmuls(precision: Precision, device: torch.device) -> None:
+    """The output layer's backward pass sums over the whole vocabulary. Try such a sum.
+
+    A faulty kernel reads past the end of its matrices, so these are cut from larger ones: zeros
+    there would hide the fault.
+    """
+    dtype = torch.float32 if precision.emulated else precision.dtype
+    generator = torch.Generator().manual_seed(0)
+    for length in (50_257, 50_304):
+        # Small whole numbers, whose products and sums every format holds almost exactly.
+        a, b = torch.randint(-2, 3, (2, 33, length), generator=generator).float()
+        left = a.to(device, dtype)[:32]
+        right = b.T.repeat(2, 1).to(device, dtype)[:length]
+        exact = a[:32] @ b.T
+        for product in (left @ right, left.T.contiguous().T @ right):
+            error = float((product.cpu().float() - exact).norm() / exact.norm())
+            if not error < 4 * torch.finfo(dtype).eps:
+                raise UserError(
+                    f"{precision.hardware.name} multiplies long matrices wrongly with torch "
+                    f"{torch.__version__}: a trial was off by {error:.2%}, so GPT-2's "
+                    "gradients would be wrong too. On a Mac, install torch 2.14 or later, as "
+                    "scripts/bootstrap.py does. Or use --device cpu, or a --vocab-size below "
+                    f"{LONG_SUM:,}."
+                )
 
 
 def check_loss_scaler(precision: Precision, device: torch.device, fused_optimizer: bool) -> None:

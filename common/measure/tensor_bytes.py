@@ -110,10 +110,16 @@ def _loss(step: Step, table: int) -> float:
         rows = min(step.tokens, CPU_CHUNK_TOKENS if step.on_cpu else GPU_CHUNK_TOKENS)
         if step.has_cpu_kernels and not step.on.onednn:
             rows = chunk_tokens(step.tokens, vocab, step.model.emb_dim)
-        per_logit = step.size if step.on_cpu else 4 + 2 * (step.size == 2)
+        per_logit = step.size if step.on_cpu else _gpu_bytes_per_logit(step)
         return table + head_copy + rows * vocab * per_logit
     # Compiled, the logits and their gradient. Else log_softmax's output and two gradients too.
     return head_copy + step.tokens * vocab * (2 * step.size if step.on.compile else 12)
+
+
+def _gpu_bytes_per_logit(step: Step) -> int:
+    """loss.py holds a chunk's logits and their fp32 softmax, which it makes from an fp32 copy."""
+    chunks_alive = 2 if step.tokens > GPU_CHUNK_TOKENS else 1  # the last softmax is not yet freed
+    return step.size + 4 * chunks_alive + 4 * (step.size == 2)
 
 
 def _optimizer(step: Step, weights: int, table: int) -> float:

@@ -3,6 +3,7 @@
 The quick refusals come before the slow work.
 """
 
+import math
 from argparse import Namespace
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from ..measure.flops import flops_per_token
 from ..measure.kernel_timing import timed_gains
 from ..model import State
 from ..support.errors import UserError, is_out_of_memory
+from ..text.corpus import find_sources
 from ..text.dataset import Dataset, open_dataset, training_bytes
 from ..text.learn import learn_tokenizer
 from ..text.request import DataRequest
@@ -26,8 +28,11 @@ from .fit import MemoryModel
 from .machine import Machine
 from .options import fill
 from .speedups import (
+    COMPILE_FROM_FLOPS,
     compile_line,
+    compile_pays,
     default_speedups,
+    may_compile,
     requested_speedups,
     reuses_memory,
     settle_compile,
@@ -35,6 +40,7 @@ from .speedups import (
 from .trial import seconds_per_step
 
 MOST_LISTED_WINDOWS = 2**23  # a shuffled list of more would take over 67 MB
+DEMO = "demo"  # as --data
 
 
 @dataclass(frozen=True)
@@ -57,18 +63,27 @@ def design_run(
     args = resume.inherit(args, saved.cfg) if saved else args
     args = fill(args, {"recipe": "tuned", "reader": 2})
     args = settings.with_given_batch(args, machine.ranks)
+    if args.data == [DEMO] and not Path(DEMO).exists():
+        with world.fail_together(patient=True):
+            data, note = (saved.cfg.data, "") if saved else _demo_text()
+        args = Namespace(**vars(args) | {"data": data})
+        notes.append(("Warning", note))
     request = replace(DataRequest.from_flags(args), reader=args.reader)
 
-    budget, size = modern.default_flops(machine), None
-    if args.minutes and not args.steps and not args.dry_run:
-        if args.script == "fsdp":
-            raise UserError("03 cannot honour --minutes, which times a whole model. Give --steps.")
-        budget = 60 * args.minutes * machine.rough_flops_per_second(world)
+    minutes = None if args.steps or args.dry_run else args.minutes
+    if minutes and args.script == "fsdp":
+        raise UserError("03 cannot honour --minutes, which times a whole model. Give --steps.")
+    budget, size = 0.0, None
     if args.recipe == "modern" and not saved:
         with world.fail_together(patient=True):
-            size = modern.choose_size(training_bytes(request), budget)
-        size = world.gather(size)[0]
+            text_bytes = training_bytes(request)
+        size, budget = modern.size_and_budget(text_bytes, minutes, machine, world)
         args = modern.with_size(args, size)
+        no_length = not (args.steps or args.epochs or args.dry_run or args.script == "fsdp")
+        if no_length and not machine.is_cpu and budget != modern.DEFAULT_GPU_FLOPS:
+            args = fill(args, {"minutes": modern.DEFAULT_GPU_MINUTES})
+        if size == modern.SIZES[-1] and args.emb_dim == size.emb_dim:
+            notes.append(("Note", modern.LARGEST_NOTE))
     elif machine.is_cpu and not saved and not args.init_from:
         args = fill(args, {"preset": "tiny"})
 
@@ -82,17 +97,16 @@ def design_run(
     if saved:
         resume.check_same_data(args, saved, dataset)
 
-    args = _with_problem(args, loaded, tokenizer, len(dataset.train), size, budget, machine)
+    args = _with_problem(args, loaded, tokenizer, len(dataset.train), size, budget, machine, world)
     model = settings.model_config(args, loaded, tokenizer.vocab_size)
-    flops = _expected_flops(args, model, len(dataset.train), budget)
     timed = _timed_kernels(args, machine, world, saved)
-    speedups = _acting_speedups(args, model, machine, flops, timed.get("gains", {}))
+    compiles, estimate = _should_compile(args, model, len(dataset.train), machine, world, saved)
+    speedups = _acting_speedups(args, model, machine, compiles, timed.get("gains", {}))
     speedups = replace(speedups, fused_attention=all(world.gather(speedups.fused_attention)))
-    if machine.device is None:
-        compile_reason = compile_line(speedups.compile, args.compile, precision)
-    else:
+    compile_reason = compile_line(speedups.compile, args.compile)
+    if machine.device is not None:
         speedups, compile_reason = settle_compile(speedups, args.compile, precision, world)
-    compile_reason = "off: 03 does not compile" if args.script == "fsdp" else compile_reason
+    compile_reason = estimate if estimate and compiles == speedups.compile else compile_reason
     fit = MemoryModel(args, model, machine).fit(speedups)
     notes.append(("Warning", fit.warning))
 
@@ -103,11 +117,12 @@ def design_run(
         "speedups": fit.speedups,
         "micro_batch_size": fit.micro_batch_size,
     }
-    chosen |= {"tokenizer": tokenizer.name}
+    chosen |= {"tokenizer": tokenizer.name, "precision": precision.name}
+    chosen |= {"device_type": precision.hardware.device_type}
     if not args.steps:
         trial = _as_config(fill(args, {"steps": 1}), chosen)
         may_halve = not args.micro_batch_size and world.size == 1
-        steps, note, micro = _steps_in_minutes(trial, dataset, machine, world, budget, may_halve)
+        steps, note, micro = _steps_in_minutes(trial, dataset, machine, world, may_halve)
         chosen["micro_batch_size"] = micro
         if args.recipe == "modern" and steps > modern.most_steps(args, windows):
             steps = modern.most_steps(args, windows)
@@ -124,6 +139,18 @@ def design_run(
     return Design(
         cfg, tokenizer, dataset, weights, fit.estimated_bytes, compile_reason, timed, notes
     )
+
+
+def _demo_text() -> tuple[list[str], str]:
+    """What --data demo stands for, and a note if that is not the usual text."""
+    try:
+        find_sources(["tinyshakespeare"])
+    except UserError as error:
+        return [], (
+            f"{str(error).partition('. ')[0]}. So --data demo trains on the text that comes with "
+            "Python, its language reference, in place of Shakespeare"
+        )
+    return ["tinyshakespeare"], ""
 
 
 def _starting_point(
@@ -150,7 +177,7 @@ def _default_context(args: Namespace, loaded: ModelConfig | None) -> int:
 def _refuse_hopeless_size(args: Namespace, tokenizer: Tokenizer, machine: Machine) -> None:
     args = settings.with_given_batch(settings.with_shape(args, None), machine.ranks)
     model = settings.model_config(args, None, tokenizer.vocab_size)
-    MemoryModel(args, model, machine).fit(_acting_speedups(args, model, machine, 0, {}))
+    MemoryModel(args, model, machine).fit(_acting_speedups(args, model, machine, False, {}))
 
 
 def _with_problem(
@@ -161,10 +188,11 @@ def _with_problem(
     size: modern.Size | None,
     budget: float,
     machine: Machine,
+    world: World,
 ) -> Namespace:
     """Everything that decides what is learnt: shape, batch, length and recipe."""
-    if not loaded and not size:
-        args = fill(args, {"preset": settings.default_preset(train_tokens, machine)})
+    if not loaded and not size and not args.preset:
+        args = fill(args, {"preset": settings.default_preset(train_tokens, machine, world)})
     args = settings.with_given_batch(settings.with_shape(args, loaded), machine.ranks)
     if size:
         model = settings.model_config(args, loaded, tokenizer.vocab_size)
@@ -173,13 +201,28 @@ def _with_problem(
     return settings.with_recipe(settings.with_batch_and_length(args, train_tokens, machine))
 
 
-def _expected_flops(args: Namespace, model: ModelConfig, train_tokens: int, budget: float) -> float:
-    per_token = flops_per_token(model, args.context_length)
+def _should_compile(
+    args: Namespace,
+    model: ModelConfig,
+    train_tokens: int,
+    machine: Machine,
+    world: World,
+    saved: Checkpoint | None,
+) -> tuple[bool, str]:
+    """The default, and the estimate that it rests on, if there is one."""
+    if args.compile is not None or not all(world.gather(may_compile(machine.precision))):
+        return False, ""
+    rate = machine.flops_per_second(replace(model, context_length=args.context_length), world)
+    if not rate:
+        return False, "off: this device's speed is not known (--compile forces it)"
+    per_token = flops_per_token(model, args.context_length) / rate  # in seconds
     if args.steps:
-        return args.steps * args.batch_size * args.context_length * per_token
-    if args.recipe == "modern":
-        return min(budget, modern.MOST_EPOCHS * train_tokens * per_token)
-    return budget
+        steps = args.steps - (saved.step if saved else 0)
+        seconds = steps * args.batch_size * args.context_length * per_token
+    else:
+        most_tokens = modern.MOST_EPOCHS * train_tokens if args.recipe == "modern" else math.inf
+        seconds = min(60 * args.minutes, most_tokens * per_token)
+    return compile_pays(seconds, 1 if args.script == "fsdp" else model.n_layers)
 
 
 def _timed_kernels(
@@ -198,11 +241,12 @@ def _timed_kernels(
 
 
 def _acting_speedups(
-    args: Namespace, model: ModelConfig, machine: Machine, flops: float, gains: dict
+    args: Namespace, model: ModelConfig, machine: Machine, compiles: bool, gains: dict
 ) -> Speedups:
     """The defaults and the flags, less those that would have nothing to act on in this run."""
     precision = machine.precision
-    on = replace(default_speedups(precision, flops, gains), **requested_speedups(args, precision))
+    on = default_speedups(precision, COMPILE_FROM_FLOPS * compiles, gains)
+    on = replace(on, **requested_speedups(args, precision))
     head_dim, dropout = model.emb_dim // model.n_heads, model.drop_rate * (model.arch == "gpt2")
     fused = on.fused_attention and fuses_attention(precision, machine.device, head_dim, dropout)
     recomputed_anyway = on.compile or on.activation_checkpointing
@@ -210,20 +254,25 @@ def _acting_speedups(
         on,
         fused_attention=fused,
         reuse_memory=reuses_memory(args, precision),
-        compile=on.compile and args.script != "fsdp",
+        # Recomputing a layer reads the random generator's state, which a recording cannot do.
+        cuda_graphs=on.cuda_graphs
+        and args.script == "train"
+        and not (on.activation_checkpointing or on.recompute_gelu),
         fast_dropout=on.fast_dropout and model.drop_rate > 0,
         recompute_gelu=on.recompute_gelu and model.arch == "gpt2" and not recomputed_anyway,
     )
 
 
 def _steps_in_minutes(
-    cfg: RunConfig, dataset: Dataset, machine: Machine, world: World, flops: float, may_halve: bool
+    cfg: RunConfig, dataset: Dataset, machine: Machine, world: World, may_halve: bool
 ) -> tuple[int, str, int]:
     """The steps, a note, and the micro-batch that was found to fit."""
     assert cfg.minutes
     budget, note = 60 * cfg.minutes, "a step would take about"
-    seconds = budget * cfg.tokens_per_step * flops_per_token(cfg.model, cfg.context_length) / flops
-    can_time = machine.device is not None and machine.ranks == world.size
+    can_time, seconds = machine.device is not None and machine.ranks == world.size, 0.0
+    if not can_time:
+        flops = cfg.tokens_per_step * flops_per_token(cfg.model, cfg.context_length)
+        seconds = budget * flops / machine.flops_in(cfg.minutes, cfg.model, world)
     for size in reversed(settings.divisors(cfg.micro_batch_size)) if can_time else ():
         halved = f"{cfg.micro_batch_size} sequences a pass ran out of memory; at {size}, "
         note = halved * (size < cfg.micro_batch_size) + "a step took"

@@ -6,10 +6,18 @@ import torch
 from torch import Tensor
 
 from ..config import PRECISIONS, ModelConfig, Speedups
+from ..formats.architectures import ARCHITECTURES
 from ..fp8 import describe_fp8
 from ..kernels.apply import apply_speedups
 from ..measure.audit import audit_step
-from ..measure.probe import MANTISSA_BITS, mantissa_bits, matmul_in, matmul_rate, relative_error
+from ..measure.probe import (
+    MANTISSA_BITS,
+    check_long_matmuls,
+    mantissa_bits,
+    matmul_in,
+    matmul_rate,
+    relative_error,
+)
 from ..model import GPTModel, init_like_gpt2
 from ..precision import (
     Hardware,
@@ -22,7 +30,8 @@ from ..precision import (
 from .report import row, versions
 from .speedups import default_speedups
 
-TEST_MODEL = ModelConfig(vocab_size=1000, context_length=64, emb_dim=64, n_heads=2, n_layers=2)
+# GPT-2's whole vocabulary, because a sum that long is where some devices go wrong.
+TEST_MODEL = ModelConfig(vocab_size=50257, context_length=16, emb_dim=32, n_heads=2, n_layers=2)
 # The relative error that rounding can explain. A wrong kernel is usually off by its whole size.
 STEP_TOLERANCE = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2, "fp8": 0.3}
 
@@ -48,6 +57,7 @@ def diagnose(device_request: str, request: str) -> dict:
         {"phase": phase, "operator": operator, "dtype": dtype, "flops": flops}
         for (phase, operator, dtype), flops in audit.flops.items()
     ]
+    check_long_matmuls(precision, device)
     result["step"] = check_step(precision, device)
     bits = result["precisions"][precision.name].get("mantissa_bits", 0)
     result["ok"] = result["step"]["ok"] and bits >= MANTISSA_BITS[precision.name]
@@ -87,11 +97,12 @@ def _measure(precision: Precision, device: torch.device) -> dict:
         return {"support": "unavailable", "failure": str(error).partition("\n")[0]}
 
 
-def check_step(precision: Precision, device: torch.device) -> dict:
-    """One step of the fast path on the device, against hand-written fp32 layers on the CPU."""
+def check_step(precision: Precision, device: torch.device, arch: str = "gpt2") -> dict:
+    """One step of the fast path on the device, against hand-written fp64 layers on the CPU."""
     cpu = torch.device("cpu")
-    reference = _one_step(Speedups(), choose_precision(detect_hardware(cpu), "fp32"), cpu)
-    ours = _one_step(default_speedups(precision), precision, device)
+    exact = choose_precision(detect_hardware(cpu), "fp32")
+    reference = _one_step(Speedups(), exact, cpu, arch, torch.float64)
+    ours = _one_step(default_speedups(precision), precision, device, arch, torch.float32)
     errors = {
         name: float((ours[name] - reference[name]).norm() / reference[name].norm()) for name in ours
     }
@@ -103,9 +114,12 @@ def check_step(precision: Precision, device: torch.device) -> dict:
     }
 
 
-def _one_step(speedups: Speedups, precision: Precision, device: torch.device) -> dict[str, Tensor]:
+def _one_step(
+    speedups: Speedups, precision: Precision, device: torch.device, arch: str, dtype: torch.dtype
+) -> dict[str, Tensor]:
     precision.apply()
-    model, batch = _test_model(speedups, precision, device)
+    model, batch = _test_model(speedups, precision, device, arch)
+    model.to(dtype)
     before = [parameter.detach().clone() for parameter in model.parameters()]
     # With a large eps the update follows the gradient's size, not only its (noisy) sign.
     optimizer = torch.optim.AdamW(model.parameters(), 0.1, eps=0.1, fused=speedups.fused_optimizer)
@@ -114,22 +128,29 @@ def _one_step(speedups: Speedups, precision: Precision, device: torch.device) ->
         loss = model(*batch)
     scaler.scale(loss).backward()
     scaler.unscale_(optimizer)
-    gradient = [p.grad.flatten().clone() for p in model.parameters() if p.grad is not None]
+    gradient = [p.grad.clone() for p in model.parameters() if p.grad is not None]
     scaler.step(optimizer)
-    update = [(p - old).flatten() for p, old in zip(model.parameters(), before, strict=True)]
-    parts = {"loss": loss, "gradient": torch.cat(gradient), "update": torch.cat(update)}
+    update = [p - old for p, old in zip(model.parameters(), before, strict=True)]
+    parts = {"loss": loss, "gradient": _joined(gradient), "update": _joined(update)}
+    # The blocks' share is small, and must not hide behind the output layer's.
+    parts["blocks' gradient"] = _joined(gradient[2:-1])
     return {name: tensor.detach().cpu().double() for name, tensor in parts.items()}
 
 
+def _joined(tensors: list[Tensor]) -> Tensor:
+    """As one vector, without the rows that pad the vocabulary."""
+    return torch.cat([tensor[: TEST_MODEL.vocab_size].flatten() for tensor in tensors])
+
+
 def _test_model(
-    speedups: Speedups, precision: Precision, device: torch.device
+    speedups: Speedups, precision: Precision, device: torch.device, arch: str = "gpt2"
 ) -> tuple[GPTModel, tuple[Tensor, Tensor]]:
     torch.manual_seed(0)
-    model = GPTModel(TEST_MODEL)
+    model = ARCHITECTURES[arch](replace(TEST_MODEL, arch=arch))
     init_like_gpt2(model)
-    inputs, targets = torch.randint(TEST_MODEL.vocab_size, (2, 2, 64)).to(device)
-    unpadded = replace(speedups, pad_vocab=False)  # so that both sides have the same shapes
-    apply_speedups(model, unpadded, precision)
+    shape = 2, 2, TEST_MODEL.context_length
+    inputs, targets = torch.randint(TEST_MODEL.vocab_size, shape).to(device)
+    apply_speedups(model, speedups, precision)
     return model.to(device), (inputs, targets)
 
 
@@ -158,6 +179,6 @@ def as_text(result: dict) -> str:
     ]
     step = result["step"]
     errors = ", ".join(f"{name} {error:.1e}" for name, error in step["errors"].items())
-    lines += ["", "Its relative error against hand-written fp32 layers on the CPU:"]
+    lines += ["", "Its relative error against hand-written fp64 layers on the CPU:"]
     lines += [f"  {errors} (limit {step['tolerance']:g}): {'ok' if step['ok'] else 'MISMATCH'}"]
     return "\n".join(lines)

@@ -65,6 +65,11 @@ class MemoryModel:
             if fits == size or busy:
                 size, speedups = fits, plain
         needs, warning = self.needs(size, speedups), ""
+        # A recording holds a pass's memory for good, so evaluation needs its own beside it. And a
+        # batch that has to be cut into passes keeps the GPU busy without one.
+        roomy = args.cuda_graphs or 2 * needs <= machine.usable_bytes
+        if size < self.share or not roomy:
+            speedups = replace(speedups, cuda_graphs=False)
         if needs > machine.memory_bytes:
             warning = (
                 f"This run needs about {gigabytes(needs)} of memory at {size} sequence(s) a pass, "

@@ -7,8 +7,8 @@ import torch
 
 from ..distributed import World, one_process
 from ..kernels.allocator import reuse_freed_memory
-from ..measure.cards import card_bytes, find_card
-from ..measure.flops import block_matrix_weights, count_parameters, flops_per_token, known_peak
+from ..measure.cards import card_bytes, described_peak, find_card
+from ..measure.flops import block_matrix_weights, count_parameters, flops_per_token
 from ..measure.memory import gigabytes, total_bytes
 from ..precision import choose_precision, detect_hardware
 from ..support.errors import UserError, is_out_of_memory, printable
@@ -117,7 +117,7 @@ def _hours(
         seconds *= machine.ranks if machine.is_cpu else 1  # they would share these cores
         alone = ", from one rank's share and without communication" * (machine.ranks > 1)
         return [seconds * cfg.steps / 3600] * 2, f"timed here at {seconds:.3g} s a step{alone}"
-    if not (peak := known_peak(machine.precision)):
+    if not (peak := described_peak(machine.precision)):
         return (
             [],
             "unknown: no step was timed, and this device's peak in this precision is not known",

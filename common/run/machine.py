@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import torch
 
+from ..config import ModelConfig
 from ..distributed import World
-from ..measure.flops import known_peak
+from ..measure.cards import described_peak
 from ..measure.memory import total_bytes
-from ..measure.probe import matmul_in, matmul_rate
 from ..precision import Precision
 from ..support.errors import UserError
-from .trial import small_model_flops_per_second
+from .trial import shape_flops_per_second, small_model_flops_per_second
 
-ASSUMED_MFU = (0.2, 0.45)  # for a card that is not here. An assumption: we have measured no GPU.
+ASSUMED_MFU = (0.2, 0.45)  # for a device that is only described, or whose timing failed
 
 
 @dataclass(frozen=True)
@@ -38,19 +38,21 @@ class Machine:
             return 0.8 * self.memory_bytes
         return max(0.85 * self.memory_bytes - 2e9, 0.5 * self.memory_bytes)
 
-    def rough_flops_per_second(self, world: World) -> float:
-        """Of all ranks together. It chooses a model's size. The steps are timed on that model."""
-        if peak := known_peak(self.precision):
-            rate = peak * sum(ASSUMED_MFU) / 2
-        elif self.device is None:
-            raise UserError(
-                f"--minutes needs the speed of {self.precision.hardware.name} in "
-                f"{self.precision.name}, which is not known. Give --steps, or plan on that machine."
-            )
-        elif self.is_cpu:
+    def flops_per_second(self, model: ModelConfig, world: World) -> float | None:
+        """What all ranks together make of a model of this shape: timed, if the device is here."""
+        peak, rate = described_peak(self.precision), None
+        if self.device is not None and self.is_cpu:
             rate = small_model_flops_per_second(self.precision)
-        else:
-            matmul = matmul_in(self.precision)
-            rate = sum(ASSUMED_MFU) / 2 * matmul_rate(matmul, self.device, self.precision.dtype)
+        elif self.device is not None:
+            rate = shape_flops_per_second(model, self.precision, self.device)
+        rate = min(world.gather(rate or (peak or 0) * sum(ASSUMED_MFU) / 2))
         sharing = self.is_cpu and self.ranks > world.size  # a plan for ranks on these same cores
-        return min(world.gather(rate)) * (1 if sharing else self.ranks)
+        return rate * (1 if sharing else self.ranks) or None
+
+    def flops_in(self, minutes: float, model: ModelConfig, world: World) -> float:
+        if rate := self.flops_per_second(model, world):
+            return 60 * minutes * rate
+        raise UserError(
+            f"This plan needs the speed of {self.precision.hardware.name} in "
+            f"{self.precision.name}, which is not known. Give --steps, or plan on that machine."
+        )

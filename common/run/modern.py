@@ -8,6 +8,7 @@ from argparse import Namespace
 from typing import NamedTuple
 
 from ..config import ModelConfig
+from ..distributed import World
 from ..measure.flops import count_parameters, flops_per_token
 from .machine import Machine
 from .options import fill
@@ -35,19 +36,43 @@ SIZES = (
     Size(16384, 512, 512, 8, 8, batch_size=64),
     Size(32768, 1024, 768, 12, 12, batch_size=64),
 )
-DEFAULT_FLOPS = {"cpu": 1e13, "other": 5e15}  # without --minutes: a few minutes of either
+# The budget without --minutes. The last is for a described card whose speed is not known.
+DEFAULT_CPU_FLOPS, DEFAULT_GPU_MINUTES, DEFAULT_GPU_FLOPS = 1e13, 3, 5e15
+FEWEST_STEPS = 1000  # on a GPU, the batch grows only while the run still has this many
 WEIGHTS_PER_BYTE = 1.5  # a larger model would mostly learn the text by heart
 MOST_EPOCHS = 40
+LARGEST_NOTE = (
+    "this is the largest size that the modern recipe chooses by itself, however long the run. "
+    "For a larger one, give --preset, or --n-layers and --emb-dim"
+)
 
 
-def default_flops(machine: Machine) -> float:
-    return DEFAULT_FLOPS["cpu" if machine.is_cpu else "other"]
+def size_and_budget(
+    text_bytes: int, minutes: float | None, machine: Machine, world: World
+) -> tuple[Size, float]:
+    """The size, and the FLOPs that the minutes buy at that size. A GPU is slower on a narrower
+    model, so each smaller size that comes into question is timed in its turn."""
+    if machine.is_cpu and not minutes:
+        return choose_size(text_bytes, DEFAULT_CPU_FLOPS), DEFAULT_CPU_FLOPS
+    size = choose_size(text_bytes, math.inf)
+    if not minutes and not machine.flops_per_second(model_of(size), world):
+        return choose_size(text_bytes, DEFAULT_GPU_FLOPS), DEFAULT_GPU_FLOPS
+    while True:
+        flops = machine.flops_in(minutes or DEFAULT_GPU_MINUTES, model_of(size), world)
+        affordable = choose_size(text_bytes, flops)
+        if SIZES.index(affordable) >= SIZES.index(size):
+            return size, flops
+        size = affordable
+
+
+def model_of(size: Size) -> ModelConfig:
+    return ModelConfig(*size[:5], tie_head=True, arch="qwen3")
 
 
 def choose_size(text_bytes: int, flops: float) -> Size:
     """The largest that the text can fill, and that the budget can train."""
     for size in reversed(SIZES):
-        model = ModelConfig(*size[:5], tie_head=True, arch="qwen3")
+        model = model_of(size)
         weights = count_parameters(model)
         tokens = flops / flops_per_token(model, size.context_length)
         enough = 1.5 * weights * (weights / 7e5) ** 0.3  # tokens: 7 a weight at 124M
@@ -81,9 +106,10 @@ def with_length(
 ) -> Namespace:
     """The batch, the dropout and the decay; and the steps, unless --minutes is to set them."""
     windows = (train_tokens - 1) // args.context_length
-    args = fill(args, {"batch_size": default_batch(args, base_batch, windows, machine)})
     affordable = flops / flops_per_token(model, args.context_length) / train_tokens
     epochs = args.epochs or min(affordable, MOST_EPOCHS)
+    most = epochs * windows / (args.steps or FEWEST_STEPS)
+    args = fill(args, {"batch_size": default_batch(args, base_batch, most, machine)})
     if args.steps:
         epochs = args.steps * args.batch_size / windows
     elif not args.minutes and not args.epochs:

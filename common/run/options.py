@@ -29,7 +29,8 @@ SPEEDUP_HELP = {
     "fused_optimizer": "AdamW as one kernel (default: on)",
     "pin_memory": "asynchronous copies from pinned memory (default: on CUDA)",
     "reuse_memory": "keep freed memory for the next step (default: on a CPU under Linux)",
-    "compile": "torch.compile (default: for long runs on recent GPUs)",
+    "compile": "torch.compile (default: on a GPU, if it should save more time than it takes)",
+    "cuda_graphs": "launch a whole pass with one call (default: in 01 on an NVIDIA GPU with room)",
 }
 SHAPE = ("n_layers", "emb_dim", "tie_head", "arch")
 # Flags that say one thing in different ways. Giving one overrules a file's value for the others.
@@ -52,6 +53,7 @@ def read_flags(parser: Parser, script: str, argv: Sequence[str] | None) -> Names
         given = under(given, given_flags(parser, read_config(given["config"], parser)))
     defaults = vars(build_parser("ddp").parse_args([])) | vars(parser.parse_args([]))
     values = defaults | given | {"script": script, "keywords": False}
+    values["precision_given"] = "precision" in given  # `auto` is also a choice
     if script == "orig":
         values |= dict.fromkeys(SPEEDUP_HELP, False)
         values |= {"recipe": "book", "optimizer": "adamw", "precision": "fp32"}

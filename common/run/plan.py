@@ -12,7 +12,7 @@ from ..data import TrainingData
 from ..distributed import World
 from ..formats.checkpoint import Checkpoint, has_checkpoint, load_latest
 from ..formats.metrics import read_metrics
-from ..measure.probe import check_loss_scaler
+from ..measure.probe import LONG_SUM, check_long_matmuls, check_loss_scaler
 from ..measure.tasks import Task, load_task
 from ..model import State
 from ..precision import Precision
@@ -78,6 +78,9 @@ def plan_run(args: Namespace, precision: Precision, world: World) -> Plan:
         design = design_run(args, Machine.of(precision, world), world, saved)
         cfg = design.cfg
         check_loss_scaler(precision, world.device, cfg.speedups.fused_optimizer)
+        if max(cfg.model.vocab_size, cfg.micro_batch_size * cfg.context_length) >= LONG_SUM:
+            with world.fail_together():
+                check_long_matmuls(precision, world.device)
         with world.fail_together(patient=True):
             task = load_task(cfg.task, cfg.task_data, design.tokenizer) if cfg.task else None
         _check_ranks_agree(cfg, design.dataset.fingerprint, precision, world)
@@ -97,7 +100,7 @@ def plan_run(args: Namespace, precision: Precision, world: World) -> Plan:
     return Plan(
         *(args, cfg, precision, world, folder, design.tokenizer),
         *(TrainingData(design.dataset, cfg, world), design.weights, saved, design.compile_reason),
-        notes=[("Warning", warning), *design.notes],
+        notes=[("Warning", warning), *design.notes, ("Warning", _drive_warning(folder.path, args))],
         timed=design.timed,
         task=task,
         estimated_bytes=design.estimated_bytes,
@@ -110,10 +113,19 @@ def _refuse_what_cannot_work(args: Namespace, precision: Precision) -> None:
         if getattr(args, package) and not importlib.util.find_spec(package):
             raise UserError(f"--{package} needs its package: pip install {package}")
     requested_speedups(args, precision)
-    if args.script == "fsdp" and args.compile:
-        raise UserError("03 cannot honour --compile: sharding would cut the graph. Leave it out.")
+    if args.script != "train" and args.cuda_graphs:
+        raise UserError("--cuda-graphs works only in 01, on one GPU. Leave it out.")
     if args.script == "fsdp" and precision.hardware.backend == "mps":
         raise UserError("03 cannot shard on MPS. Use 01, or add --device cpu.")
+
+
+def _drive_warning(folder: Path, args: Namespace) -> str:
+    if args.no_save or not folder.resolve().is_relative_to("/content/drive"):
+        return ""
+    return (
+        "Google Drive keeps each replaced checkpoint in its trash, where it counts against your "
+        "quota. Empty the trash now and then, or train on Colab's own disk and copy the folder"
+    )
 
 
 def _open_for_resume(folder: RunFolder, args: Namespace) -> tuple[Checkpoint | None, str]:

@@ -1,14 +1,19 @@
 """What a resumed run takes from its checkpoint, and what it may not change."""
 
 from argparse import Namespace
+from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 
 from ..config import PRESETS, RunConfig
 from ..formats.checkpoint import Checkpoint
+from ..formats.recorded import recorded_precision
+from ..precision import Hardware, PrecisionError, choose_precision
 from ..support.errors import UserError, quoted
 from ..text.dataset import Dataset
 from ..text.tokenizer import Tokenizer, load_tokenizer
-from .options import SHAPE, build_parser, fill, flag, under
+from .options import SHAPE, SPEEDUP_HELP, build_parser, fill, flag, flags_in, under
+from .speedups import why_not
 
 # Changing one of these would change which text a step sees, or what the saved tensors mean.
 FIXED_ON_RESUME = (
@@ -23,6 +28,32 @@ def as_flags(cfg: RunConfig) -> dict:
     shape = {name: getattr(cfg.model, name) for name in ("n_heads", *SHAPE)}
     others = {"dropout": cfg.model.drop_rate, "pad_vocab": cfg.speedups.pad_vocab}
     return asdict(cfg) | shape | others | {"batch_tokens": cfg.tokens_per_step}
+
+
+def with_recorded_flags(args: Namespace, hardware: Hardware) -> Namespace:
+    """A resumed run keeps its precision, and the speed-ups that it was given, where it can."""
+    if not args.resume:
+        return args
+    asked: dict = {}
+    with suppress(UserError):
+        asked = flags_in(args.out / "config.toml")
+    request = args.precision
+    if request == "auto" and not getattr(args, "precision_given", False):
+        request = _kept_precision(asked.get("precision"), args.out, hardware)
+    precision = choose_precision(hardware, request)
+    switches = {n: asked.get(n) for n in SPEEDUP_HELP if not why_not(n, precision)}
+    return fill(Namespace(**vars(args) | {"precision": request}), switches)
+
+
+def _kept_precision(asked: str | None, folder: Path, hardware: Hardware) -> str:
+    """One that `auto` chose is chosen again on another kind of device, or where it would crawl."""
+    name, device_type = recorded_precision(folder)
+    with suppress(PrecisionError):
+        if asked:
+            return choose_precision(hardware, asked).name
+        if name and device_type == hardware.device_type:
+            return "auto" if choose_precision(hardware, name).emulated else name
+    return "auto"
 
 
 def inherit(args: Namespace, saved: RunConfig) -> Namespace:
@@ -57,7 +88,8 @@ def start_again(args: Namespace, old: dict) -> Namespace:
     given = {k: v for k, v in vars(args).items() if v is not None}
     if args.preset == old.get("preset"):
         given.pop("preset", None)
-    return fill(args, under(given, old))
+    about_speed = ("precision", *SPEEDUP_HELP)  # with_recorded_flags has taken those that can act
+    return fill(args, {k: v for k, v in under(given, old).items() if k not in about_speed})
 
 
 def repeating_flags(cfg: RunConfig, given: Namespace) -> dict:

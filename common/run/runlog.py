@@ -85,6 +85,7 @@ class Run:
             self.progress.close()
             self.stop.close()
             self.folder.release()
+            torch.compiler.set_stance("default")  # the warm-up may have given up compiling
 
     def warm_up(self, forward: Forward) -> None:
         """Report, then make one pass off the clock, for torch.compile and DDP to set up in."""

@@ -8,28 +8,39 @@ from argparse import Namespace
 from dataclasses import replace
 
 from ..config import PRESETS, RECIPES, ModelConfig, Speedups
+from ..distributed import World
 from ..formats.architectures import shape_problem
+from ..measure.flops import flops_per_token
 from ..measure.memory import estimate_bytes
+from ..precision import choose_precision
 from ..support.errors import UserError
 from .machine import Machine
 from .options import fill
+from .trial import BUSY_TOKENS
 
 MAX_DEFAULT_EPOCHS = 3  # a short text is learnt by heart soon after
 FINE_TUNING = {"lr": 5e-5, "dropout": 0.1, "context_length": 256, "batch_size": 4, "steps": 1000}
 WEIGHTS_PER_TOKEN = 10  # the most, in the blocks, that a default model has for each token of text
-BUSY_TOKENS = 16_384  # in each GPU's share of a step, so that launching and all-reducing are small
+MOST_DEFAULT_MINUTES = 30  # a slower device gets a smaller default model
 FEWEST_STEPS = 250  # a default batch grows only while three epochs still give this many
 
 
-def default_preset(train_tokens: int, machine: Machine) -> str:
-    """The largest that the text is worth, and that fits even as 00 runs it: 00 and 01 agree."""
+def default_preset(train_tokens: int, machine: Machine, world: World) -> str:
+    """The largest that the text is worth, that fits even as 00 runs it, and that 01 trains soon
+    enough in this device's best precision. So 00 and 01 agree."""
+    at_its_best = replace(machine, precision=choose_precision(machine.precision.hardware))
     for name in () if machine.is_cpu else ("124m", "small"):
         size = PRESETS[name]
         model = ModelConfig(50257, size.context_length, size.emb_dim, size.n_heads, size.n_layers)
         needs = estimate_bytes(replace(model, drop_rate=0.1), Speedups(), size.context_length, 1)
         worth_it = 12 * size.n_layers * size.emb_dim**2 <= WEIGHTS_PER_TOKEN * train_tokens
-        fast_enough = name == "small" or machine.precision.hardware.is_gpu
-        if worth_it and fast_enough and needs <= machine.usable_bytes:
+        if not worth_it or needs > machine.usable_bytes:
+            continue
+        tokens = size.steps * size.batch_size * size.context_length
+        rate = at_its_best.flops_per_second(model, world) or math.inf
+        minutes = tokens * flops_per_token(model, size.context_length) / rate / 60
+        # A Mac's GPU also draws its screen, so a default run there stays short.
+        if minutes <= MOST_DEFAULT_MINUTES / (1 if machine.precision.hardware.is_gpu else 3):
             return name
     return "tiny"
 
@@ -123,13 +134,14 @@ def check_batch(batch_size: int, micro: int | None, ranks: int) -> None:
         )
 
 
-def default_batch(args: Namespace, base: int, windows: int, machine: Machine) -> int:
-    """`base` is what one CPU takes. Each rank gets a power of two, so that passes can halve."""
+def default_batch(args: Namespace, base: int, most: float, machine: Machine) -> int:
+    """`base` is what one CPU takes. On a GPU the batch grows until it keeps the GPU busy, but not
+    past `most` sequences. Each rank gets a power of two, so that its passes can be halved."""
     share = 2 ** math.ceil(math.log2(max(base / machine.ranks, 1)))
     while (
         machine.precision.hardware.is_gpu
         and share * args.context_length < BUSY_TOKENS
-        and MAX_DEFAULT_EPOCHS * windows >= FEWEST_STEPS * 2 * share * machine.ranks
+        and 2 * share * machine.ranks <= most
     ):
         share *= 2
     return share * machine.ranks
@@ -140,7 +152,9 @@ def with_batch_and_length(args: Namespace, train_tokens: int, machine: Machine) 
     base = vars(PRESETS[args.preset]) if args.preset else FINE_TUNING
     windows = (train_tokens - 1) // args.context_length
     cpu_batch = args.batch_size or int(base["batch_size"])
-    args = fill(args, {"batch_size": default_batch(args, cpu_batch, windows, machine)})
+    sequences = MAX_DEFAULT_EPOCHS * windows
+    batch_size = default_batch(args, cpu_batch, sequences / FEWEST_STEPS, machine)
+    args = fill(args, {"batch_size": batch_size})
     check_batch(args.batch_size, args.micro_batch_size, machine.ranks)
     if args.dry_run:
         brief = {"steps": 1, "eval_every": 0, "eval_tokens": args.context_length, "minutes": None}
@@ -150,10 +164,10 @@ def with_batch_and_length(args: Namespace, train_tokens: int, machine: Machine) 
         return fill(args, {"steps": steps})
     if args.minutes:
         return args
-    # By a CPU's batch, so that more ranks or a larger card never mean fewer steps.
-    return fill(
-        args, {"steps": min(base["steps"], math.ceil(MAX_DEFAULT_EPOCHS * windows / cpu_batch))}
-    )
+    steps = math.ceil(sequences / args.batch_size)
+    if not args.init_from:  # a fresh model needs its steps, even if many ranks make more epochs
+        steps = max(steps, min(FEWEST_STEPS, math.ceil(sequences / cpu_batch)))
+    return fill(args, {"steps": min(base["steps"], steps)})
 
 
 def with_intervals(args: Namespace) -> Namespace:

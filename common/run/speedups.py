@@ -1,6 +1,5 @@
 """Which optimisations can act on this device, and which of those are on by default."""
 
-import platform
 from argparse import Namespace
 from dataclasses import fields, replace
 
@@ -8,13 +7,17 @@ import torch
 
 from ..config import Speedups
 from ..distributed import World
+from ..kernels.allocator import has_glibc
 from ..kernels.onednn import onednn_available
 from ..measure.kernel_timing import MARGIN, timed_gains
 from ..precision import Precision
 from ..support.errors import UserError, first_line
 from .options import flag
 
-COMPILE_FROM_FLOPS = 5e15  # a minute of an A100 at 80 TFLOP/s: shorter runs cannot repay compiling
+COMPILE_FROM_FLOPS = 1e17  # a long run: on an H100, several minutes
+# From an H200, where compiling took 20 to 50 s. docs/performance.md has the measurements.
+COMPILE_SECONDS, COMPILE_SECONDS_PER_LAYER = 15, 2
+COMPILE_SAVES = 0.2  # of a step's time
 
 
 def why_not(name: str, precision: Precision) -> str:
@@ -22,13 +25,15 @@ def why_not(name: str, precision: Precision) -> str:
     hardware = precision.hardware
     if name == "pin_memory" and hardware.backend not in ("nvidia", "rocm"):
         return "only CUDA copies asynchronously from pinned memory"
+    if name == "cuda_graphs" and hardware.backend != "nvidia":
+        return "it is for NVIDIA's GPUs"
     if name in ("onednn", "fast_dropout", "reuse_memory") and hardware.backend != "cpu":
         return "it is for CPUs"
     if name == "onednn" and not onednn_available():
         return "this build of torch has no oneDNN"
     if name == "onednn" and precision.name != "fp32":
         return "it is for fp32 matmuls"
-    if name == "reuse_memory" and platform.libc_ver()[0] != "glibc":
+    if name == "reuse_memory" and not has_glibc():
         return "it tunes Linux's glibc allocator"
     if name == "fused_optimizer" and hardware.backend == "mps" and precision.loss_scaling:
         return "on MPS, fused AdamW has been seen to step despite an fp16 overflow"
@@ -50,15 +55,30 @@ def default_speedups(
     hardware = precision.hardware
     gains = timed_gains(precision) if gains is None else gains
     usable = Speedups(**{f.name: not why_not(f.name, precision) for f in fields(Speedups)})
-    has_triton = hardware.is_gpu and (hardware.capability or (8, 0)) >= (8, 0)
     return replace(
         usable,
         onednn=usable.onednn and gains.get("onednn", 1) >= MARGIN,
         fused_attention=gains.get("fused_attention", 1) > 1 / MARGIN,
         recompute_gelu=hardware.backend == "cpu",
         activation_checkpointing=False,
-        compile=has_triton and flops >= COMPILE_FROM_FLOPS,
+        compile=may_compile(precision) and flops >= COMPILE_FROM_FLOPS,
     )
+
+
+def may_compile(precision: Precision) -> bool:
+    """torch accepts cards from capability 7.0. Triton promises only 8.0, so a trial decides."""
+    hardware = precision.hardware
+    return hardware.is_gpu and (hardware.capability or (7, 0)) >= (7, 0) and not precision.emulated
+
+
+def compile_pays(run_seconds: float, n_layers: int) -> tuple[bool, str]:
+    """Whether compiling should save more time than it takes, and the report's line about that."""
+    saves = COMPILE_SAVES * run_seconds
+    costs = COMPILE_SECONDS + COMPILE_SECONDS_PER_LAYER * n_layers
+    estimate = f"it should take about {costs} s and save about {saves:,.0f} s"
+    if saves > costs:
+        return True, f"on: {estimate}"
+    return False, f"off: {estimate} (--compile forces it)"
 
 
 def requested_speedups(args: Namespace, precision: Precision) -> dict[str, bool]:
@@ -88,17 +108,13 @@ def settle_compile(
             )
         if problem:
             return replace(speedups, compile=False), f"off: a trial compilation failed ({problem})"
-    return speedups, compile_line(speedups.compile, requested, precision)
+    return speedups, compile_line(speedups.compile, requested)
 
 
-def compile_line(on: bool, requested: bool | None, precision: Precision) -> str:
-    if on:
-        return "on: " + ("requested" if requested else "this run is long enough to repay it")
-    if requested is False:
-        return "off"
-    if default_speedups(precision, COMPILE_FROM_FLOPS, gains={}).compile:
-        return "off: this run is too short to repay it (--compile forces it)"
-    return "off: not known to pay on this device (--compile forces it)"
+def compile_line(on: bool, requested: bool | None) -> str:
+    if requested is None:
+        return "on" if on else "off: not known to pay on this device (--compile forces it)"
+    return "on: requested" if on else "off"
 
 
 def why_compile_fails(device: torch.device) -> str:

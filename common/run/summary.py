@@ -57,7 +57,7 @@ def close_run(
         yield "\n" + _closing_report(summary, peak_kind, folder)
     plot_runs([folder], folder / "loss.png")
     if plan.output.sample_tokens:
-        yield row("Sample", repr(_sample(plan, model)))
+        yield row("Sample", _sample(plan, model).replace("\n", "\n" + row("", "")))
     yield row("Written", f"{folder}: {', '.join(sorted(p.name for p in folder.glob('[!.]*')))}")
 
 

@@ -2,28 +2,34 @@
 
 import gc
 import statistics
-import time
-from collections.abc import Callable
+import sys
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cache
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ..config import ModelConfig, RunConfig
 from ..data import TrainingData
 from ..distributed import World
-from ..formats.architectures import initial_model
+from ..formats.architectures import ARCHITECTURES, initial_model
 from ..kernels.apply import apply_speedups
+from ..kernels.cuda_graphs import CudaGraphs
+from ..kernels.sharded_muon import share_out_muon
 from ..measure.flops import flops_per_token
 from ..measure.timing import now
 from ..optim import build_optimizer, clip_gradients
 from ..precision import Precision
 from ..qwen3 import Qwen3Model, init_as_identity
+from ..support.errors import first_line, is_out_of_memory
 from ..text.dataset import Dataset
 from .speedups import default_speedups
 
 MOST_PASSES = 2  # of a step that accumulates: the others take as long as the second
+BUSY_TOKENS = 16_384  # in each GPU's share of a step, so that launching and all-reducing are small
 
 
 def seconds_per_step(
@@ -48,10 +54,12 @@ def _time_steps(
     apply_speedups(model, cfg.speedups, precision)
     model.to(world.device)
     optimizer = build_optimizer(model, cfg, precision)
+    share_out_muon(optimizer)
     scaler = torch.amp.GradScaler(world.device.type, enabled=precision.loss_scaling)
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True) if world.size > 1 else None
     wrapped = model if ddp is None else ddp
-    forward: Callable = torch.compile(wrapped, dynamic=False) if cfg.speedups.compile else wrapped
+    forward: Any = torch.compile(wrapped, dynamic=False) if cfg.speedups.compile else wrapped
+    forward = CudaGraphs(forward, precision) if cfg.speedups.cuda_graphs else forward
 
     def step(number: int) -> float:
         """Returns the time of the first pass, if the others are to be reckoned from it."""
@@ -84,6 +92,7 @@ def _time_steps(
     return (now(world.device) - start + untimed) / count
 
 
+@cache
 def small_model_flops_per_second(precision: Precision) -> float:
     """What this CPU makes of a model too small to keep its matmuls busy. Takes a second or two."""
     cfg = ModelConfig(2048, 128, 128, 4, 2, tie_head=True, arch="qwen3")
@@ -92,10 +101,43 @@ def small_model_flops_per_second(precision: Precision) -> float:
     apply_speedups(model, default_speedups(precision), precision)
     seconds: list[float] = []
     while len(seconds) < 3 or sum(seconds) < 1:
-        start = time.perf_counter()
-        with precision.autocast():
-            loss = model(tokens, tokens)
-        loss.backward()
-        seconds.append(time.perf_counter() - start)
+        seconds.append(_seconds_of_a_pass(model, tokens, precision))
     flops = tokens.numel() * flops_per_token(cfg, cfg.context_length)
     return flops / statistics.median(seconds[1:])
+
+
+@cache
+def shape_flops_per_second(
+    cfg: ModelConfig, precision: Precision, device: torch.device
+) -> float | None:
+    """What a GPU makes of two blocks of this shape, with enough tokens to keep it busy.
+
+    It takes about a second. None means that the timing failed, which has then been said.
+    """
+    cfg, best = replace(cfg, n_layers=min(cfg.n_layers, 2)), None
+    try:
+        model = ARCHITECTURES[cfg.arch](cfg)
+        apply_speedups(model, default_speedups(precision), precision)
+        model.to(device)
+        sequences, seconds = 1, 0.0
+        while seconds < 0.1 and (best is None or sequences * cfg.context_length <= BUSY_TOKENS):
+            tokens = torch.randint(cfg.vocab_size, (sequences, cfg.context_length)).to(device)
+            seconds = min(_seconds_of_a_pass(model, tokens, precision) for _ in range(3))
+            best = tokens.numel() * flops_per_token(cfg, cfg.context_length) / seconds
+            sequences *= 4
+    except RuntimeError as error:
+        if best is None or not is_out_of_memory(error):
+            print(
+                f"Warning: a short timing of {precision.hardware.name} failed "
+                f"({first_line(error)}), so the defaults rest on an assumed speed.",
+                file=sys.stderr,
+            )
+    return best
+
+
+def _seconds_of_a_pass(model: torch.nn.Module, tokens: Tensor, precision: Precision) -> float:
+    start = now(tokens.device)
+    with precision.autocast():
+        loss = model(tokens, tokens)
+    loss.backward()
+    return now(tokens.device) - start

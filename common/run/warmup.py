@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kernels.cuda_graphs import CudaGraphs
 from ..model import GPTModel
-from ..support.errors import is_out_of_memory
+from ..support.errors import UserError, first_line, is_out_of_memory
 from ..support.shards import is_sharded
 from .plan import Plan
 from .settings import divisors
@@ -33,6 +34,7 @@ def warm_up(plan: Plan, model: GPTModel, optimizer: torch.optim.Optimizer, forwa
     first, ddp = plan.cfg.micro_batch_size, hasattr(forward, "no_sync")
     if plan.cfg.speedups.reuse_memory and not is_sharded(model):
         _make_adamw_state(optimizer)
+    notes = []
     while True:
         smaller = divisors(plan.cfg.micro_batch_size)[:-1]
         fits = True
@@ -40,6 +42,9 @@ def warm_up(plan: Plan, model: GPTModel, optimizer: torch.optim.Optimizer, forwa
             with forward.no_sync() if ddp else nullcontext():  # one rank must be able to fail alone
                 _one_pass(plan, forward, _as_in_a_later_step(plan, model, optimizer, ddp))
         except (RuntimeError, MemoryError) as error:
+            if plan.cfg.speedups.compile and _is_a_compilers(error) and plan.world.size == 1:
+                notes.append(_go_on_uncompiled(plan, error))
+                continue
             fixed = plan.output.micro_batch_size or not smaller or is_sharded(model)
             if fixed or not is_out_of_memory(error):
                 raise
@@ -53,8 +58,29 @@ def warm_up(plan: Plan, model: GPTModel, optimizer: torch.optim.Optimizer, forwa
     if ddp:
         _one_pass(plan, forward, None)
         model.zero_grad(set_to_none=False)  # they are now views of DDP's buckets
-    size = plan.cfg.micro_batch_size
-    return "" if size == first else f"{first} sequences a pass ran out of memory: using {size}"
+    if (size := plan.cfg.micro_batch_size) != first:
+        notes.append(f"{first} sequences a pass ran out of memory: using {size}")
+    if isinstance(forward, CudaGraphs) and forward.failure:
+        _leave_off(plan, "cuda_graphs")
+        notes.append(f"cuda-graphs is off, as recording a pass failed ({forward.failure})")
+    return "; ".join(notes)
+
+
+def _is_a_compilers(error: Exception) -> bool:
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException) and not is_out_of_memory(error)
+
+
+def _go_on_uncompiled(plan: Plan, error: Exception) -> str:
+    if plan.args.compile:
+        raise UserError(f"--compile failed on this model ({first_line(error)}). Leave it out.")
+    torch.compiler.set_stance("force_eager")  # until the run ends
+    _leave_off(plan, "compile")
+    return f"compile is off, as it failed on this model ({first_line(error)})"
+
+
+def _leave_off(plan: Plan, name: str) -> None:
+    speedups = replace(plan.cfg.speedups, **{name: False})
+    plan.cfg = plan.data.cfg = replace(plan.cfg, speedups=speedups)
 
 
 def _make_adamw_state(optimizer: torch.optim.Optimizer) -> None:
