@@ -4,12 +4,16 @@ import gzip
 import hashlib
 import http.server
 import json
+import socket
 import threading
+import time
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.utils import _http
 from test_text_files import read
 
 from common.support.errors import UserError
@@ -46,7 +50,7 @@ def hub_reply(path):
 
 @pytest.fixture
 def server():
-    asked, done = [], threading.Event()
+    asked, busy, done = [], [], threading.Event()
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -56,6 +60,8 @@ def server():
                 return
             reply = hub_reply(path) if "/me/set" in path else REPLIES.get(path)
             refusal = 429 if "/me/busy" in path else 403 if "/me/gated" in path else 404
+            if busy and "/me/set" in path:
+                reply, refusal = None, busy.pop()
             self.send_response(200 if reply else refusal)
             headers, body = reply or ([], b"")
             for header in headers:
@@ -72,7 +78,7 @@ def server():
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as httpd:
         threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
-        yield SimpleNamespace(url=f"http://127.0.0.1:{httpd.server_port}", asked=asked)
+        yield SimpleNamespace(url=f"http://127.0.0.1:{httpd.server_port}", asked=asked, busy=busy)
         done.set()
         httpd.shutdown()
 
@@ -86,6 +92,8 @@ def local_hub(server, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    server.waits = []
+    monkeypatch.setattr(_http, "time", mock.Mock(wraps=time, sleep=server.waits.append))
     return server
 
 
@@ -139,3 +147,23 @@ def test_the_hubs_refusal_is_passed_on(local_hub, name, message, monkeypatch):
         read(f"hf://datasets/me/{name}/*.jsonl")
     with pytest.raises(UserError, match=message):
         hub.hub_file(f"me/{name}", "vocab.json", "")
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_asked_again(local_hub, status):
+    local_hub.busy += [status] * 3
+    assert list(hub.data_set_files("hf://datasets/me/set/*.md")[2]) == ["README.md"]
+    local_hub.busy += [status] * 3
+    assert hub.hub_file("me/set", "README.md", "", "dataset").read_bytes() == b"A card."
+    assert local_hub.waits and not local_hub.busy
+
+
+def test_a_hub_that_cannot_be_reached_is_not_waited_for(local_hub, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # it never listens, so connections are refused
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(local_hub.url, url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        with pytest.raises(UserError, match=r"cannot be reached\. Work offline"):
+            hub.hub_file("me/set", "README.md", "Work offline.")
+    assert not local_hub.waits

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
@@ -16,6 +17,7 @@ from .wording import printable, quoted, some_of
 
 TIMEOUT_SECONDS = 20.0
 ADDRESS = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*))?")
+BUSY = (429, 500, 502, 503, 504)
 REFUSALS = {
     401: "it is private, gated or misspelt (401); check the name, or run `hf auth login`",
     403: "access is refused (403); accept its terms on the Hub, and run `hf auth login`",
@@ -36,7 +38,7 @@ def hub_file(
         if cached is not None:  # a path, or a marker for "known not to exist"
             return Path(cached) if isinstance(cached, str) else None
         # One question first: a download retries for minutes, and then hides the Hub's answer.
-        with suppress(hub.errors.EntryNotFoundError):  # the download notes that in the cache
+        with _leaving_retries_to_the_library(), suppress(hub.errors.EntryNotFoundError):
             hub.get_hf_file_metadata(hub.hf_hub_url(repo, name, **where), timeout=TIMEOUT_SECONDS)
         try:
             return Path(hub.hf_hub_download(repo, name, **where))
@@ -76,7 +78,8 @@ def _list_files(repo: str, revision: str | None, folder: str) -> dict[str, int]:
     api = hub.HfApi()
     with _asking(f"the list of files of {repo}", "Or download them and give --data their folder."):
         try:  # listing has no time limit and retries in silence, so ask something small first
-            api.dataset_info(repo, revision=revision, timeout=TIMEOUT_SECONDS, expand=["sha"])
+            with _leaving_retries_to_the_library():
+                api.dataset_info(repo, revision=revision, timeout=TIMEOUT_SECONDS, expand=["sha"])
         except hub.errors.HfHubHTTPError as error:
             if error.response.status_code != 404:  # a mirror may offer the list alone
                 raise
@@ -93,6 +96,19 @@ def _matches(path: Sequence[str], pattern: Sequence[str]) -> bool:
     if pattern[0] == "**":
         return _matches(path, pattern[1:]) or _matches(path[1:], pattern)
     return fnmatchcase(path[0], pattern[0]) and _matches(path[1:], pattern[1:])
+
+
+@contextmanager
+def _leaving_retries_to_the_library() -> Iterator[None]:
+    """A busy Hub can be reached, so the request that follows may wait for it."""
+    from huggingface_hub.errors import HfHubHTTPError
+
+    try:
+        yield
+    except HfHubHTTPError as error:
+        if (status := error.response.status_code) not in BUSY:
+            raise
+        print(f"The Hugging Face Hub is busy ({status}). Trying again.", file=sys.stderr)
 
 
 @contextmanager
