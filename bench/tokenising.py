@@ -37,7 +37,7 @@ def measure_tokenising(megabytes: Sequence[int], data: Sequence[str] | None) -> 
     """A result for each size. The last also has the start on ready-made shards."""
     request = DataRequest(data or ())
     blocks = (b for s in find_sources(request.data)[0] for b in read_text(s, request, Tally()))
-    text = "".join(blocks).replace(END_OF_TEXT, "\n") or builtin_text()
+    text = "".join(map(str, blocks)).replace(END_OF_TEXT, "\n") or builtin_text()
     lines = text.splitlines(keepends=True)
     results: list[dict] = []
     rows = []

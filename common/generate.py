@@ -21,7 +21,7 @@ class Sampling:
     top_k: int | None = None
     top_p: float = 1.0
     seed: int = 0
-    stop_at_end: bool = False  # at the first end-of-text token, which is not shown
+    stop_at_end: bool = False  # at the first of the tokenizer's end tokens, which is not shown
 
 
 def pick_token(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
@@ -75,7 +75,7 @@ def generate_text(
     start = start or [tokenizer.end_of_text]
     decoder = codecs.getincrementaldecoder("utf-8")("replace")  # holds back half a character
     for token in generate_tokens(model, start, max_new_tokens, sampling, precision, use_cache):
-        if sampling.stop_at_end and token == tokenizer.end_of_text:
+        if sampling.stop_at_end and token in tokenizer.end_tokens:
             break
         yield decoder.decode(tokenizer.token_bytes(token))
     yield decoder.decode(b"", final=True)

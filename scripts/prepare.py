@@ -15,7 +15,7 @@ def main() -> None:
     add_data_options(parser)
     add = parser.add_argument_group("tokenizer").add_mutually_exclusive_group().add_argument
     add("--tokenizer", help="gpt2, bytes or a folder (default: gpt2)")
-    add("--vocab-size", type=whole(257, 2**16), help="learn a tokenizer from the training text")
+    add("--vocab-size", type=whole(2), help="of a tokenizer to learn, or of token files' own ids")
     args = parser.parse_args()
 
     # These load only now, so that --help and a wrong flag answer at once.

@@ -17,6 +17,7 @@ from test_text_files import BYTES, TEXT, opened, read, write
 
 from common.support.errors import UserError
 from common.text import dataset, token_cache
+from common.text.corpus import builtin_text
 from common.text.dataset import open_dataset, training_bytes
 from common.text.request import DataRequest, add_data_options
 from common.text.tokenizer import END_OF_TEXT, Tokenizer
@@ -195,7 +196,7 @@ def test_the_size_of_the_training_text(monkeypatch):
     write("a.jsonl.gz", gzip.compress(b'{"id": "padding", "text": "0123456789"}\n' * 100))
     write("b.bin", IDS.tobytes())
     assert training_bytes(DataRequest(["a.jsonl.gz"])) == 900
-    assert training_bytes(DataRequest(["b.bin"], val_data=["x"])) == 4 * 3000
+    assert training_bytes(DataRequest(["b.bin"], val_data=["a.jsonl.gz"])) == 4 * 3000
     assert training_bytes(DataRequest(["b.bin"], max_tokens=100, val_tokens=10)) == 4 * 90
 
 
@@ -230,3 +231,63 @@ def test_prepare_fills_the_cache_without_torch():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "1,200 tokens" in done.stdout and " torch\n" not in done.stderr
     assert REUSED in opened("a.txt").notes
+
+
+@pytest.mark.parametrize("name", ["{}.jsonl", "wiki-{}.txt", "{}/part.txt"])
+def test_a_folder_of_splits_validates_on_its_validation_split(name):
+    for part in ("train", "validation", "test"):
+        text = f"The {part} text."
+        write("d/" + name.format(part), json.dumps({"text": text}) if "json" in name else text)
+    assert split("d", val_data=["d"]) == ("The train text.", "The validation text.")
+
+
+def test_a_training_file_is_never_found_for_validation():
+    write("d/a.txt", "The first.")
+    write("d/b.txt", "The second.")
+    for data, val_data in [("d", "d/b.txt"), ("d/a.txt", "d"), ("d/*.txt", "d/b*")]:
+        assert split(data, val_data=[val_data]) == ("The first.", "The second.")
+    with pytest.raises(UserError, match="is also training data"):
+        split("d", val_data=["d"])
+
+
+def test_validation_text_inside_the_training_text_is_reported():
+    def warns(*names, **options):
+        notes = open_dataset(DataRequest(names, **options), BYTES, 4).notes
+        return any("flatter" in note for note in notes)
+
+    lines = builtin_text().splitlines()[:300]
+    write("all.txt", "\n".join(lines))
+    write("start.txt", "\n".join(lines[:200]))
+    write("end.txt", "\n".join(lines[250:]))
+    write("all.json", json.dumps(lines))
+    write("shuffled.json", json.dumps(lines[::-7]))
+    assert warns("all.txt", val_data=["end.txt"]) and warns("all.txt", "end.txt", "end.txt")
+    assert warns("all.json", val_data=["shuffled.json"])
+    assert not warns("start.txt", val_data=["end.txt"]) and not warns("all.txt")
+
+
+@pytest.mark.slow
+def test_numbers_that_are_not_tokens_get_a_warning(gpt2_tokenizer):
+    def doubts(numbers):
+        notes = opened(write("a.bin", numbers.tobytes()), tokenizer=gpt2_tokenizer).notes
+        return " ".join(note for note in notes if "unlikely" in note)
+
+    random, text = np.random.RandomState(0), builtin_text()[:40_000]
+    ids = gpt2_tokenizer.encode(text)
+    assert "the id 0" in doubts(np.zeros(5000, "<u2"))
+    for floats in (random.rand(5000), random.randn(5000) / 50, ids):
+        assert "floats" in doubts(floats.astype("<f2"))
+    assert "8-bit" in doubts(np.unique(list(text), return_inverse=True)[1].astype("u1"))
+    for real in (ids, gpt2_tokenizer.encode(TEXT * 99), random.randint(50257, size=9999)):
+        assert not doubts(real.astype("<u2"))
+
+
+def test_a_resumed_run_reads_by_the_rules_that_it_began_with():
+    write("a.json", json.dumps({"columns": ["label", "text"], "data": [["sea", "A boat."]]}))
+    write("a.tsv", 'id\ttext\n1\t"One\n2\tTwo"\n')
+    write("d/train.txt", "Trains.")
+    write("d/val.txt", "Validates.")
+    names = "a.json", "a.tsv", "d"
+    for _ in range(2):  # neither version may take the other's tokens from the cache
+        assert read(*names) == 'A boat.<EOT>"One<EOT>Two"<EOT>Trains.'
+        assert read(*names, reader=2) == "sea\nA boat.<EOT>One\n2\tTwo<EOT>Trains.<EOT>Validates."

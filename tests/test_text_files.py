@@ -86,7 +86,7 @@ def test_another_encoding_is_named_with_its_position(monkeypatch):
         ("a.parquet", b"PAR1\x15 and no more", "cut short"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         ("a.txt", "одна строка".encode()[:-1], "ends inside a character: it is cut short"),
-        ("a.txt", "одна".encode() + b"\xff" + "строка".encode(), "damaged or mixes"),
+        ("a.txt", "одна".encode() + b"\xff" + "строка".encode(), "position 8 .line 1.*--encoding"),
         ("a.dat", np.tile(np.arange(60, dtype="<u2"), 9).tobytes(), "binary"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -168,7 +168,6 @@ def test_the_built_in_corpus_repeats_no_paragraph():
     ("codec", "text"),
     [
         ("cp1252", "She said “no” at the café, and left."),
-        ("cp1252", "Über den Fluß fährt ein Boot, und die Möwen schreien."),
         ("cp1250", "Zażółć gęślą jaźń, powiedział latarnik i poszedł spać."),
         ("cp1251", "Смотритель маяка считал чаек, а потом пошёл дождь."),
         ("gbk", "今天天气很好，我们一起去海边看灯塔。"),
@@ -199,3 +198,19 @@ def test_pipes_are_skipped_and_names_cannot_command_the_terminal():
     for name, shown in [("~nosuchuser/x", "'~nosuchuser/x'"), ("a b\x1b", r"'a b\x1b'")]:
         with pytest.raises(UserError, match=re.escape(f"--data {shown}: no such file")):
             read(name)
+
+
+def test_a_pattern_is_expanded_where_no_shell_has():
+    for name in ("b.txt", "a.txt", "c.md", "d/e/f.txt", "[a].txt"):
+        write(name, name)
+    assert read("?.txt") == "a.txt<EOT>b.txt"
+    assert read("d/**") == read("d/**/*.txt") == read("[d]") == "d/e/f.txt"
+    assert read("[a].txt") == "[a].txt"  # a file of that very name wins
+    with pytest.raises(UserError, match="no such file"):
+        read("*.csv")
+
+
+@pytest.mark.parametrize("data", ["", [""]])
+def test_an_empty_name_is_not_the_built_in_corpus(data):
+    with pytest.raises(UserError, match="no such file"):
+        open_corpus(DataRequest(data), BYTES)

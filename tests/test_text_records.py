@@ -19,6 +19,8 @@ DOCUMENTS = [f' Loaf {i}; rye, "dark" | naïve\tcrust.\nSold by noon.' for i in 
 EXPECTED = "<EOT>".join(DOCUMENTS)
 RECORDS = [{"id": i, "day": "2021-03-04", "text": text} for i, text in enumerate(DOCUMENTS)]
 ROWS = [list(record.values()) for record in RECORDS]
+COLUMNS = {name: [record[name] for record in RECORDS] for name in RECORDS[0]}
+LABELS = [f"row {i}" for i in range(len(ROWS))]
 
 
 def lines(records):
@@ -51,6 +53,14 @@ WRAPPINGS = {
     "excel.csv": b"\xef\xbb\xbfsep=;\r\n"
     + sheet([["Bread, 2021", "", ""], [], ["Id", "Day", " Text "], ["", "", ""], *ROWS], ";"),
     "joined.csv": sheet([["id", "day", "text"], *ROWS[:9], ["id", "day", "text"], *ROWS[9:]]),
+    # The layouts of pandas' to_json, and a data set's to_dict.
+    "split.json": json.dumps({"columns": list(COLUMNS), "index": LABELS, "data": ROWS}).encode(),
+    "values.json": json.dumps(ROWS).encode(),
+    "index.json": json.dumps(dict(enumerate(RECORDS))).encode(),
+    "named-index.json": json.dumps(dict(zip(LABELS, RECORDS, strict=True))).encode(),
+    "columns.json": json.dumps({k: dict(enumerate(v)) for k, v in COLUMNS.items()}).encode(),
+    "series.json": json.dumps(dict(enumerate(DOCUMENTS))).encode(),
+    "lists.json": json.dumps(COLUMNS).encode(),
     "a.parquet": table(pq.ParquetWriter),
     "file.arrow": table(pa.ipc.new_file),
     "stream.arrow": table(pa.ipc.new_stream),
@@ -145,3 +155,45 @@ def test_a_data_sets_folder_gives_its_training_split_alone():
         read("d/figures.csv")
     write("prose/README.md", "Part of it.")
     assert read("prose") == "Part of it."
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("a.tsv", "\t"), ("a.csv", ",")])
+def test_a_stray_quotation_mark_merges_no_rows(name, delimiter):
+    texts = ["One.", '"Two', "Three.", 'Six feet 2"', "Five."]
+    rows = [("id", "text"), *enumerate(texts)]
+    assert read(write(name, "".join(f"{n}{delimiter}{t}\n" for n, t in rows))) == "<EOT>".join(
+        texts
+    )
+    code = f"def f():\n{delimiter}pass"  # its lines look a little like rows
+    assert read(write(name, sheet([["id", "text"], [1, code]], delimiter))) == code
+
+
+def test_no_other_columns_type_matters():
+    far, fine = pa.array([2**31 - 1], pa.date32()), pa.array([10**18 + 1], pa.timestamp("ns"))
+    turn = pa.StructArray.from_arrays([["user"], ["Rye?"], far], ["role", "content", "sent"])
+    columns = {"due": far, "at": fine, "messages": pa.ListArray.from_arrays([0, 1], turn)}
+    pq.write_table(pa.table(columns | {"last": turn}), "a.parquet")
+    assert read("a.parquet") == "user: Rye?"
+    assert read("a.parquet", text_field=["last.content"]) == "Rye?"
+    with pytest.raises(UserError, match="no text in the field 'due'"):
+        read("a.parquet", text_field=["due"])
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_column_of_ids_gives_a_document_a_row(name):
+    def save(rows):
+        records = [{"input_ids": r, "attention_mask": [int(i != 0) for i in r]} for r in rows]
+        return write(name, lines(records) if "json" in name else table(pq.ParquetWriter, records))
+
+    assert opened(save([[5, 6, 0], [7, 256], [8]])).tokens.tolist() == [5, 6, 256, 7, 256, 8]
+    with pytest.raises(UserError, match="holds the id 65,541"):
+        opened(save([[5, 2**16 + 5]]))
+
+
+def test_a_named_field_is_used_or_refused():
+    assert read(write("a.json", WRAPPINGS["split.json"]), text_field=["day"]).startswith("2021")
+    assert read(write("b.json", json.dumps([["a", "b"]])), text_field=["1"]) == "b"
+    for names in ([], [write("a.txt", "text\nRye.")], [write("c.json", WRAPPINGS["strings.json"])]):
+        with pytest.raises(UserError, match="--text-field day names a field"):
+            read(*names, text_field=["day"])
+    assert "read all of a.txt" in " ".join(opened("a.json", "a.txt", text_field=["day"]).notes)

@@ -21,7 +21,7 @@ FILE_NAME = "checkpoint.pt"
 PREVIOUS = "checkpoint-previous.pt"
 BEST = "best.pt"
 FORMAT = "gptspeed checkpoint"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass
@@ -51,6 +51,7 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint, keep_as: Path | None = N
         "cfg": asdict(checkpoint.cfg),
         "optimizer": dict(checkpoint.optimizer),
         "tokenizer": json.dumps([tokenizer.name, tokenizer.vocab, tokenizer.merges]),
+        "tokenizer_extras": json.dumps(tokenizer.extras),
     }
     with atomic_write(path) as file:
         torch.save(contents, file)
@@ -101,7 +102,8 @@ def parse_checkpoint(contents: Any, path: Path) -> Checkpoint:
         cfg["model"] = _settings(ModelConfig, cfg["model"], path)
         cfg["speedups"] = _settings(Speedups, cfg["speedups"], path)
         values["cfg"] = _settings(RunConfig, cfg, path)
-        values["tokenizer"] = Tokenizer(*json.loads(values["tokenizer"]))
+        extras = json.loads(contents["tokenizer_extras"])
+        values["tokenizer"] = Tokenizer(*json.loads(values["tokenizer"]), **extras)
         saved = Checkpoint(**values)
     except (KeyError, TypeError, ValueError) as error:
         raise DamagedFile(path, first_line(error)) from None

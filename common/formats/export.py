@@ -1,6 +1,9 @@
 """Write a model in another tool's format, whole or not at all."""
 
+import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -8,10 +11,13 @@ import torch
 from ..support.errors import UserError, quoted
 from ..support.storage import atomic_write
 from .book_format import book_config, to_book
+from .checkpoint import BEST, FILE_NAME, PREVIOUS, has_checkpoint
 from .gguf_format import write_gguf
-from .hf_format import write_hf
+from .hf_format import TOKENIZER_FILES, WEIGHT_FILES, write_hf
 from .stock import refuse_edited
 from .weights import load_pretrained
+
+STAGING = "gptspeed-partial"
 
 
 def export(
@@ -23,6 +29,7 @@ def export(
     tokenizer_name: str | None = None,
 ) -> str:
     """Returns how to open the result."""
+    _refuse_own_source(out, to, [model, *filter(None, [tokenizer_name])])
     _check_destination(out, to, overwrite)
     stored = load_pretrained(model, n_heads, tokenizer_name)
     cfg, weights, tokenizer = stored.cfg, stored.weights, stored.tokenizer
@@ -42,35 +49,58 @@ def export(
             f"model = GPTModel(GPT_CONFIG)\n{tie}"
             f"model.load_state_dict(torch.load({str(out)!r}, weights_only=True))"
         )
-    # In plain sight, and under a fixed name: the next try clears what a killed one left.
-    staging = Path(f"{out.resolve()}.gptspeed-partial")
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir()
-    try:
-        if to == "gguf":
-            write_gguf(staging / "model.gguf", cfg, weights, tokenizer)
-            (staging / "model.gguf").replace(out)
-        else:
-            write_hf(staging, cfg, weights, tokenizer)
-            out.mkdir(exist_ok=True)
-            (out / "tokenizer.json").unlink(missing_ok=True)  # an old one would outrank our files
-            for written in staging.iterdir():
-                written.replace(out / written.name)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
     room = max(min(cfg.context_length // 2, 50), 1)  # GPT-2 fails past its last position
     if to == "gguf":
-        command = quoted("llama-completion", "-m", out, "-p", "Once", "-n", room)
-        return f"Wrote {out}. With llama.cpp:\n{command}"
+        with _staging(Path(f"{out}.{STAGING}")) as staging:
+            write_gguf(staging / "model.gguf", cfg, weights, tokenizer)
+            (staging / "model.gguf").replace(out)
+        command = ["llama-completion", "-m", out, "-p", "Once", "-n", room]
+        command += ["-no-cnv"] if tokenizer.config.get("chat_template") else []
+        return (
+            f"Wrote {out}. The model knows {cfg.context_length:,} positions, so its text gets "
+            f"worse beyond that many tokens. With llama.cpp:\n{quoted(*command)}"
+        )
+    # An existing folder may be a mount point, and no file can be renamed into one from outside.
+    with _staging(out / STAGING if out.is_dir() else Path(f"{out}.{STAGING}")) as staging:
+        write_hf(staging, cfg, weights, tokenizer)
+        out.mkdir(exist_ok=True)
+        for name in TOKENIZER_FILES:  # an earlier model's would be read together with ours
+            (out / name).unlink(missing_ok=True)
+        for written in staging.iterdir():
+            written.replace(out / written.name)
     return (
         f"Wrote {out}. With transformers:\n"
         f"pipeline('text-generation', model={str(out)!r}, max_new_tokens={room})('Once')"
     )
 
 
+@contextmanager
+def _staging(folder: Path) -> Iterator[Path]:
+    """In plain sight, and under a fixed name: the next try clears what a killed one left."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _refuse_own_source(out: Path, to: str, sources: list[str]) -> None:
+    replaced = [out / n for n in (*WEIGHT_FILES, *TOKENIZER_FILES)] if to == "hf" else [out]
+    for source in (Path(os.path.expanduser(name)) for name in sources):  # noqa: PTH111
+        if has_checkpoint(source):
+            files = [source / name for name in (FILE_NAME, PREVIOUS, BEST)]
+        else:
+            patterns = ("*.safetensors", "pytorch_model*", "*.json", *TOKENIZER_FILES)
+            files = [source, *(file for pattern in patterns for file in source.glob(pattern))]
+        if any(a.is_file() and b.is_file() and a.samefile(b) for a in replaced for b in files):
+            raise UserError(f"--out {out} would replace its own source, {source}. Choose another.")
+
+
 def _check_destination(out: Path, to: str, overwrite: bool) -> None:
     if out.exists() and out.is_dir() != (to == "hf"):
         kind, wanted = ("folder", "file") if out.is_dir() else ("file", "folder")
         raise UserError(f"--out {out} already exists as a {kind}. --to {to} writes a {wanted}.")
-    if not overwrite and (out.is_file() or (out.is_dir() and any(out.iterdir()))):
+    is_taken = any(file.name != STAGING for file in out.iterdir()) if out.is_dir() else out.exists()
+    if is_taken and not overwrite:
         raise UserError(f"{out} already exists. Choose another --out, or add --overwrite.")

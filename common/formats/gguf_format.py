@@ -2,15 +2,20 @@
 that it has not met, so we write the file ourselves, in fp32."""
 
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from ..config import ModelConfig
 from ..model import State
 from ..qwen3 import NORM_EPS, ROPE_BASE, WIDENING
 from ..support.errors import UserError
 from ..text.tokenizer import Tokenizer
+from ..text.tokenizer_json import library_tokenizer, normalizers_of, splitting_of
 from .hf_format import with_qkv_biases
 from .hf_qwen3 import rename, split_qkv
 
+CONTEXT_MULTIPLE = 256
 NAMES = {  # ours: llama.cpp's
     "tok_emb": "token_embd",
     "pos_emb": "position_embd",
@@ -29,10 +34,11 @@ NAMES = {  # ours: llama.cpp's
 def write_gguf(path: Path, cfg: ModelConfig, weights: State, tokenizer: Tokenizer) -> None:
     import gguf
 
-    # llama.cpp wants at least one merge. Nothing makes the second part of this one.
-    merges = tokenizer.merges or ["a aa"]
     writer = gguf.GGUFWriter(path, cfg.arch)
-    writer.add_context_length(cfg.context_length)
+    _add_tokenizer(writer, tokenizer)
+    # llama.cpp rounds the context up, and aborts if GPT-2 then has no row for a position.
+    spare = -cfg.context_length % CONTEXT_MULTIPLE if cfg.arch == "gpt2" else 0
+    writer.add_context_length(cfg.context_length + spare)
     writer.add_embedding_length(cfg.emb_dim)
     writer.add_block_count(cfg.n_layers)
     writer.add_head_count(cfg.n_heads)
@@ -47,19 +53,8 @@ def write_gguf(path: Path, cfg: ModelConfig, weights: State, tokenizer: Tokenize
         writer.add_feed_forward_length(4 * cfg.emb_dim)
         writer.add_layer_norm_eps(1e-5)
         weights = with_qkv_biases(cfg, weights)
-
-    tokens = sorted(tokenizer.vocab, key=tokenizer.vocab.__getitem__)
-    kinds = gguf.TokenType
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")  # without this it loads, and cuts the text differently
-    writer.add_token_list(tokens)
-    writer.add_token_types(
-        [kinds.CONTROL if t in tokenizer.special else kinds.NORMAL for t in tokens]
-    )
-    writer.add_token_merges(merges)
-    writer.add_bos_token_id(tokenizer.end_of_text)
-    writer.add_eos_token_id(tokenizer.end_of_text)
-    writer.add_add_bos_token(False)
+        positions = weights["pos_emb.weight"]
+        weights["pos_emb.weight"] = torch.cat([positions, positions[-1].expand(spare, -1)])
 
     for name, tensor in rename(weights, NAMES, "trf_blocks", "blk").items():
         if not (cfg.tie_head and name == "output.weight"):
@@ -72,3 +67,35 @@ def write_gguf(path: Path, cfg: ModelConfig, weights: State, tokenizer: Tokenize
         raise UserError(f"Could not write {path}: {error}. Free some space.") from None
     finally:
         writer.close()
+
+
+def _add_tokenizer(writer: Any, tokenizer: Tokenizer) -> None:
+    from gguf import TokenType
+
+    splitting = splitting_of(tokenizer.definition)
+    # llama.cpp normalises nothing. NFC may pass, because nearly all text is in that form already.
+    if not splitting or normalizers_of(tokenizer.definition) - {"NFC"}:
+        raise UserError(
+            f"The tokenizer {tokenizer.name} cuts text in a way that gptspeed cannot describe to "
+            "llama.cpp, which would then give the model other ids. Use --to hf."
+        )
+    kinds = dict.fromkeys(tokenizer.spellings, TokenType.NORMAL)
+    kinds |= dict.fromkeys(tokenizer.added.values(), TokenType.USER_DEFINED)
+    kinds |= dict.fromkeys(tokenizer.special.values(), TokenType.CONTROL)
+    ids = range(tokenizer.vocab_size)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(splitting)  # without this it loads, and cuts the text differently
+    writer.add_token_list([tokenizer.spellings.get(token, f"[PAD{token}]") for token in ids])
+    writer.add_token_types([kinds.get(token, TokenType.UNUSED) for token in ids])
+    # llama.cpp wants at least one merge. Nothing makes the second part of this one.
+    writer.add_token_merges(tokenizer.merges or ["a aa"])
+
+    # It has three places for tokens that end a text, and the first is for the chat template's.
+    ends = dict.fromkeys([tokenizer.role_id("eos"), *sorted(tokenizer.end_tokens)])
+    places = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
+    for add, token in zip(places, ends, strict=False):
+        add(token)
+    writer.add_bos_token_id(start := tokenizer.role_id("bos"))
+    writer.add_add_bos_token(library_tokenizer(tokenizer.definition).encode("a").ids[0] == start)
+    if template := tokenizer.config.get("chat_template"):
+        writer.add_chat_template(template)

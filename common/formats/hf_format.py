@@ -13,12 +13,17 @@ from ..config import ModelConfig
 from ..model import State
 from ..support.errors import UserError
 from ..text.download import Fetch
-from ..text.tokenizer import END_OF_TEXT, Tokenizer
+from ..text.tokenizer import Tokenizer
+from ..text.tokenizer_json import library_tokenizer, normalizers_of, splitting_of
 from .architectures import shape_problem
 from .hf_qwen3 import from_qwen3, qwen3_config, read_qwen3_config, rename, to_qwen3, whole_numbers
 from .torch_file import load_tensor_file
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt", "tokenizer.model"),
+    *("added_tokens.json", "special_tokens_map.json", "chat_template.jinja"),
+)
 NAMES = {  # GPT-2's: ours
     "wte": "tok_emb",
     "wpe": "pos_emb",
@@ -84,31 +89,42 @@ def write_hf(folder: Path, cfg: ModelConfig, weights: State, tokenizer: Tokenize
         config, weights = _gpt2_config(cfg), flip_blocks(with_qkv_biases(cfg, weights))
         tensors = rename(weights, {ours: name for name, ours in NAMES.items()}, "trf_blocks", "h")
         tensors = {k if "lm_head" in k else f"transformer.{k}": v for k, v in tensors.items()}
-    special = {"bos_token_id": tokenizer.end_of_text, "eos_token_id": tokenizer.end_of_text}
-    documents: dict[str, dict] = {
-        "config.json": config | special,
-        "generation_config.json": special | {"max_length": cfg.context_length},
-        "tokenizer_config.json": {
-            "tokenizer_class": "GPT2Tokenizer",
-            "model_max_length": cfg.context_length,
-            **dict.fromkeys(("bos_token", "eos_token", "unk_token"), END_OF_TEXT),
-            "added_tokens_decoder": {
-                token: {"content": text, "special": True, "normalized": False}
-                for text, token in tokenizer.special.items()
-            },
-        },
-        "vocab.json": tokenizer.vocab,
-    }
-    for name, document in documents.items():
-        (folder / name).write_text(json.dumps(document, indent=1), encoding="ascii")
-    (folder / "merges.txt").write_bytes(
-        "\n".join(["#version: 0.2", *tokenizer.merges, ""]).encode()
-    )
+    roles = {f"{role}_token_id": tokenizer.role_id(role) for role in ("bos", "eos")}
+    _write_json(folder / "config.json", config | roles)
+    generation: dict = {"max_length": cfg.context_length} | roles | tokenizer.generation
+    _write_json(folder / "generation_config.json", generation)
+    _write_tokenizer(folder, tokenizer, cfg.context_length)
     try:
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     except SafetensorError as error:
         raise UserError(f"Could not write the weights ({error}). Free some space.") from None
     shutil.copymode(folder / "config.json", folder / "model.safetensors")  # it is made private
+
+
+def _write_tokenizer(folder: Path, tokenizer: Tokenizer, context_length: int) -> None:
+    definition, end = tokenizer.definition, tokenizer.spellings[tokenizer.end_of_text]
+    whole = library_tokenizer(definition).to_str()  # with every key that other readers expect
+    (folder / "tokenizer.json").write_bytes(whole.encode())
+    config = {"eos_token": end} | tokenizer.config | {"model_max_length": context_length}
+    config["added_tokens_decoder"] = {
+        token["id"]: {key: value for key, value in token.items() if key != "id"}
+        for token in definition.get("added_tokens", [])
+    }
+    # GPT2Tokenizer would put GPT-2's own rules in the place of those in tokenizer.json.
+    config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if splitting_of(definition) == "gpt-2" and not normalizers_of(definition):
+        config = {"bos_token": end, "unk_token": end} | config
+        config["tokenizer_class"] = "GPT2Tokenizer"
+        _write_json(folder / "vocab.json", definition["model"]["vocab"])
+        merges = "\n".join(["#version: 0.2", *tokenizer.merges, ""])
+        (folder / "merges.txt").write_bytes(merges.encode())
+    if isinstance(template := config.get("chat_template"), str):
+        (folder / "chat_template.jinja").write_bytes(template.encode())
+    _write_json(folder / "tokenizer_config.json", config)
+
+
+def _write_json(path: Path, document: dict) -> None:
+    path.write_text(json.dumps(document, indent=1), encoding="ascii")
 
 
 def _gpt2_config(cfg: ModelConfig) -> dict:

@@ -2,6 +2,7 @@
 
 import pickle
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,21 +23,49 @@ class DamagedFile(UserError):
         )
 
 
+class _Unloaded:
+    """Stands in for an object that was pickled beside the weights, so that its code never runs."""
+
+    def __init__(self, *args: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
 def load_tensor_file(path: Path) -> Any:
     with path.open("rb") as file:
-        if file.read(40).startswith(b"version https://git-lfs"):
-            raise UserError(
-                f"{path} is a Git LFS pointer, not the weights that it stands for. "
-                "Install git-lfs, and run `git lfs pull` in that clone."
-            )
+        head = file.read(40)
+    if head.startswith(b"version https://git-lfs"):
+        raise UserError(
+            f"{path} is a Git LFS pointer, not the weights that it stands for. "
+            "Install git-lfs, and run `git lfs pull` in that clone."
+        )
+    if head.startswith(b"GGUF"):
+        raise UserError(
+            f"{path} is a GGUF file, which llama.cpp runs and gptspeed only writes. "
+            "Give the run folder or the Hugging Face folder that it was made from."
+        )
     if path.suffix != ".safetensors":
-        return load_torch_file(path)
+        return _load_beside_objects(path)
     try:
         return load_file(path)
     except SafetensorError as error:
         raise UserError(
             f"{path} is damaged or truncated ({first_line(error)}). Download or copy it again."
         ) from None
+
+
+def _load_beside_objects(path: Path) -> Any:
+    """Training scripts often save their argparse.Namespace, or NumPy numbers, with the weights."""
+    names = []
+    with suppress(Exception):  # the loading below says what is wrong with the file
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    with torch.serialization.safe_globals([(_Unloaded, name) for name in names]):
+        contents = load_torch_file(path)
+    if isinstance(contents, _Unloaded):
+        raise _holds_objects(path)
+    return contents
 
 
 def load_torch_file(path: Path, mapped: bool = False) -> Any:
@@ -57,9 +86,13 @@ def load_torch_file(path: Path, mapped: bool = False) -> Any:
             raise
         if not isinstance(error, pickle.UnpicklingError):
             raise DamagedFile(path, first_line(error).partition(". ")[0]) from None
-        if "GLOBAL" not in str(error):
+        if "GLOBAL" not in str(error) and _Unloaded.__name__ not in str(error):
             raise DamagedFile(path, "unreadable") from None  # torch's advice here is unsafe
-        raise UserError(
-            f"{path} holds pickled Python objects, and loading them would run their code. "
-            "Save the weights alone: torch.save(model.state_dict(), path)."
-        ) from None
+        raise _holds_objects(path) from None
+
+
+def _holds_objects(path: Path) -> UserError:
+    return UserError(
+        f"{path} holds pickled Python objects, and loading them would run their code. "
+        "Save the weights alone: torch.save(model.state_dict(), path)."
+    )

@@ -21,7 +21,7 @@ from .hf_format import WEIGHT_FILES, read_hf
 from .torch_file import load_tensor_file
 
 OPENAI_MODELS = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
-WEIGHT_SUFFIXES = (".pth", ".pt", ".bin", ".safetensors")
+WEIGHT_SUFFIXES = (".pth", ".pt", ".bin", ".safetensors", ".gguf")
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,11 @@ def load_pretrained(
             f"Wrong tokenizer: {model} was trained with {own.name}, not {tokenizer.name}. "
             "Leave out --tokenizer."
         )
+    tokenizer = own or tokenizer  # the same ids, but only its own has its chat template
     size = tokenizer.vocab_size
-    if cfg.vocab_size not in (size, size + -size % VOCAB_MULTIPLE):
+    # A model that brings its own tokenizer may have any number of spare rows.
+    is_padded = cfg.vocab_size == size + -size % VOCAB_MULTIPLE or (own and cfg.vocab_size > size)
+    if cfg.vocab_size != size and not is_padded:
         raise UserError(
             f"Wrong tokenizer: {model} has a vocabulary of {cfg.vocab_size:,}, and "
             f"{tokenizer.name} has {size:,}. Name the one it was trained with in --tokenizer."

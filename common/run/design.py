@@ -55,7 +55,7 @@ def design_run(
     precision, notes = machine.precision, []
     requested_speedups(args, precision)
     args = resume.inherit(args, saved.cfg) if saved else args
-    args = fill(args, {"recipe": "tuned", "reader": 2})
+    args = fill(args, {"recipe": "tuned", "reader": 3})
     args = settings.with_given_batch(args, machine.ranks)
     request = replace(DataRequest.from_flags(args), reader=args.reader)
 

@@ -1,16 +1,17 @@
 """From what --data names to a list of files."""
 
+import glob
 import os
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path, PurePath
-from typing import TypeVar
+from pathlib import Path
 
 from ..support.errors import UserError
 from .download import download
+from .folders import MAYBE_RECORDS, choose_files, visible_files, without_own_output
 from .hub import data_set_files, hub_file
+from .request import DataRequest
 from .textfile import format_suffix
 from .wording import printable, quoted, some_of
 
@@ -21,24 +22,13 @@ NAMED_TEXTS = {
     "tinyshakespeare": "https://raw.githubusercontent.com/karpathy/char-rnn/master/"
     "data/tinyshakespeare/input.txt",
 }
-PROSE = (".txt", ".text", ".md", ".rst")
-RECORDS = (".jsonl", ".ndjson", ".parquet", ".arrow", ".feather")
-MAYBE_RECORDS = (".json", ".csv", ".tsv")  # these also hold settings and figures
-TOKENS = (".bin", ".npy")
-ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[cs]e|citation)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE
-)
-TRAINING_SPLIT = re.compile(r"(?<![a-z])train(?![a-z])", re.IGNORECASE)
-HELD_OUT_SPLIT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test)(?![a-z])", re.IGNORECASE)
-
-AnyPath = TypeVar("AnyPath", bound=PurePath)
 
 
 @dataclass(frozen=True)
 class Source:
     path: Path
     label: str  # as the user knows it, and safe to print
-    may_be_empty: bool = False  # true inside a folder
+    may_be_empty: bool = False  # true if it was found in a folder or by a pattern, and not named
     may_lack_text: bool = False  # a table that merely lies beside the data
     remote_bytes: int = 0
     fetch: Callable[[], Path | None] | None = None  # of a file that may never be needed
@@ -61,64 +51,95 @@ def builtin_text() -> str:
     return "\n".join(dict.fromkeys(text for text in unwrapped if text))
 
 
-def find_sources(names: Sequence[str], flag: str = "--data") -> tuple[list[Source], list[str]]:
+def split_sources(request: DataRequest) -> tuple[list[Source], list[Source], list[str]]:
+    """The files that train, those that validate, and notes for the report."""
+    training, notes = find_sources(request.data, "--data", request.reader)
+    validation, val_notes = find_sources(request.val_data, "--val-data", request.reader)
+    if validation and request.reader > 2:
+        training = _without(training, validation) or training
+        validation = _without(validation, training)
+        if not validation:
+            raise UserError(
+                f"Every file of --val-data {some_of(request.val_data)} is also training data. "
+                "Name other files, or leave out --val-data to validate on the last tenth."
+            )
+    return training, validation, notes + [f"validation: {note}" for note in val_notes]
+
+
+def _without(sources: list[Source], others: list[Source]) -> list[Source]:
+    """A file that was named stays. One that was only found gives way to the other side."""
+
+    def identity(source: Source) -> object:
+        return source.label if source.fetch else source.path.resolve()
+
+    taken = set(map(identity, others))
+    return [s for s in sources if not s.may_be_empty or identity(s) not in taken]
+
+
+def find_sources(
+    names: Sequence[str], flag: str = "--data", reader: int = DataRequest.reader
+) -> tuple[list[Source], list[str]]:
     """The files in the order given, each folder sorted by path; and notes for the report."""
     sources: list[Source] = []
     notes: list[str] = []
+    for_validation = flag == "--val-data" and reader > 2
+    choose = partial(choose_files, notes=notes, reader=reader, for_validation=for_validation)
     for name in map(str, names):
         # Unlike Path's method, this leaves the name of an unknown user as it is.
         path, label = Path(os.path.expanduser(name)), printable(name)  # noqa: PTH111
         if name.lower().startswith(("http://", "https://")):
             sources.append(Source(download(name), label))
         elif name.startswith("hf://"):
-            sources += _hub_sources(name, notes)
+            sources += _hub_sources(name, choose)
         elif name and path.is_dir():
-            sources += _folder_sources(path, notes)
+            files = visible_files(path)
+            files = without_own_output(files, path, notes) if reader > 2 else files
+            sources += _folder_sources(path, files, choose, notes)
         elif path.is_file():
             sources.append(Source(path, label))
         elif name in NAMED_TEXTS:
             sources.append(Source(download(NAMED_TEXTS[name]), name))
         elif name and path.exists():
             raise UserError(f"{label} is a pipe or a device. Save the text to a file first.")
+        elif name and (matches := _matches(path, notes)):
+            found, more_notes = find_sources(matches, flag, reader)
+            sources += [replace(source, may_be_empty=True) for source in found]
+            notes += more_notes
         else:
             raise UserError(
-                f"{flag} {quoted(name)}: no such file or folder. Give a path, an http(s) URL, "
-                f"hf://datasets/OWNER/NAME, or one of {', '.join(NAMED_TEXTS)}."
+                f"{flag} {quoted(name)}: no such file or folder. Give a path, a pattern such as "
+                "'*.txt', an http(s) URL, hf://datasets/OWNER/NAME, or one of "
+                f"{', '.join(NAMED_TEXTS)}."
             )
     return sources, notes
 
 
-def visible_files(folder: Path) -> list[Path]:
-    def refuse(error: OSError) -> None:
-        name = printable(error.filename)
-        raise UserError(f"Cannot read {name}: {error.strerror}. Check its permissions.")
-
-    files, seen = [], set()
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        seen.add(Path(parent).resolve())  # a link may lead back up
-        visible = (name for name in sorted(folders) if not name.startswith("."))
-        folders[:] = [name for name in visible if Path(parent, name).resolve() not in seen]
-        files += [Path(parent, name) for name in names if not name.startswith(".")]
-    return sorted(files, key=lambda file: file.relative_to(folder).parts)
+def _matches(pattern: Path, notes: list[str]) -> list[str]:
+    """No shell expands a pattern on Windows, in a config file or in a call from Python."""
+    found = sorted(set(map(Path, glob.glob(str(pattern), recursive=True))))  # noqa: PTH207
+    if "**" in pattern.parts:  # it matches the files in a folder as well as the folder
+        found = [path for path in found if not path.is_dir()]
+    return [str(path) for path in without_own_output(found, Path(pattern.anchor), notes)]
 
 
-def _folder_sources(folder: Path, notes: list[str]) -> list[Source]:
-    files = visible_files(folder)
+def _folder_sources(
+    folder: Path, files: list[Path], choose: Callable, notes: list[str]
+) -> list[Source]:
     pipes = {file for file in files if file.exists() and not file.is_file()}  # reading would hang
     if pipes:
         notes.append(f"skipped what is a pipe or a device: {some_of(sorted(pipes))}")
     inside = [file.relative_to(folder) for file in files if file not in pipes]
-    chosen = _choose(inside, printable(folder), notes)
+    chosen = choose(inside, printable(folder))
     doubtful = {file for file in chosen if format_suffix(file.name) in MAYBE_RECORDS}
     optional = doubtful if len(doubtful) < len(chosen) else set()
     return [Source(folder / f, printable(folder / f), True, f in optional) for f in chosen]
 
 
-def _hub_sources(address: str, notes: list[str]) -> list[Source]:
+def _hub_sources(address: str, choose: Callable) -> list[Source]:
     repo, revision, sizes = data_set_files(address)
     files = sorted(map(Path, sizes), key=lambda file: file.parts)
     if len(files) > 1:
-        files = _choose(files, printable(address), notes)
+        files = choose(files, printable(address))
     fetch = partial(hub_file, repo, remedy="Try again.", repo_type="dataset", revision=revision)
     return [
         Source(
@@ -130,36 +151,3 @@ def _hub_sources(address: str, notes: list[str]) -> list[Source]:
         )
         for name in (file.as_posix() for file in files)
     ]
-
-
-def _choose(files: list[AnyPath], place: str, notes: list[str]) -> list[AnyPath]:
-    """Which files of a folder or a data set are the data."""
-
-    def without(unwanted: list[AnyPath], reason: str) -> list[AnyPath]:
-        if unwanted:
-            notes.append(
-                f"skipped {len(unwanted):,} file(s) in {place} {reason}, such as "
-                f"{printable(unwanted[0])}; name a file itself to include it"
-            )
-        gone = set(unwanted)
-        return [file for file in files if file not in gone]
-
-    suffix = {file: format_suffix(file.name) for file in files}
-    known = (*PROSE, *RECORDS, *MAYBE_RECORDS, *TOKENS)
-    files = without([file for file in files if suffix[file] not in known], "by their ending")
-    if not files:
-        raise UserError(
-            f"{place} has no file ending in {', '.join(known)} (compressed or not). "
-            "To use other files, name them: --data FILE FILE ..."
-        )
-    about = [file for file in files if ABOUT_THE_DATA.fullmatch(file.name)]
-    if any(suffix[file] not in PROSE for file in set(files) - set(about)):
-        files = without(about, "that describe the data")
-    if any(suffix[file] in (*PROSE, *RECORDS) for file in files):  # or it would be read twice
-        files = without([f for f in files if suffix[f] in TOKENS], "that may be tokens of its text")
-    splits = [file for file in files if suffix[file] not in PROSE]
-    training = {file for file in splits if TRAINING_SPLIT.search(str(file))}
-    if training:
-        held_out = [f for f in splits if f not in training and HELD_OUT_SPLIT.search(str(f))]
-        files = without(held_out, "that are held out from training (see --val-data)")
-    return files

@@ -17,7 +17,7 @@ LINES_TO_JUDGE_BY = 200
 
 
 def csv_records(
-    blocks: Iterable[str], label: str, suffix: str, wanted: Sequence[str]
+    blocks: Iterable[str], label: str, suffix: str, wanted: Sequence[str], rules: int = 3
 ) -> Iterator[dict | None]:
     """None stands for a row that is no record: a title, or the header once more."""
     csv.field_size_limit(max(csv.field_size_limit(), fields.MAX_RECORD_CHARS))
@@ -39,6 +39,8 @@ def csv_records(
                     f"{label}, line {line:,}, has {len(row)} cells under a header of {len(header)}."
                     f" Put quotation marks around a text that holds {dialect['delimiter']!r}."
                 )
+            elif rules > 2 and (merged := _merged_rows(row, dialect["delimiter"])):
+                yield from (dict(zip(header, cells, strict=False)) for cells in merged)
             elif _is_filled(row):
                 yield {name: cell for name, cell in zip(header, row, strict=False) if name}
             line = reader.line_num + 1
@@ -49,6 +51,19 @@ def csv_records(
             f"{label}, line {line:,}, is not valid CSV ({error}). It is cut short, or a quotation "
             "mark inside a quoted cell is not doubled. Mend it, or export it again."
         ) from None
+
+
+def _merged_rows(row: list[str], delimiter: str) -> list[list[str]]:
+    """A stray quotation mark makes one cell of everything up to the next. Gives those rows back."""
+    spanning = [place for place, cell in enumerate(row) if "\n" in cell]
+    if len(spanning) != 1 or len(row) < 2:
+        return []
+    cells = [f'"{cell}"' if place in spanning else cell for place, cell in enumerate(row)]
+    rows = [line.split(delimiter) for line in delimiter.join(cells).split("\n") if line]
+    if not all(len(part) == len(row) and part[0].strip() for part in rows):
+        return []
+    # Lines of real text do not have a row's number of tabs, but they may have its commas.
+    return rows if delimiter == "\t" or all(part[0].isdigit() for part in rows) else []
 
 
 def _layout(head: list[str], suffix: str, names: set[str]) -> tuple[dict, int]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
+from typing import TypeAlias
 
 from ..support.errors import UserError
 from . import fields
@@ -10,10 +11,12 @@ from .arrow_records import arrow_records, is_table
 from .compression import unpacked
 from .corpus import Source
 from .csv_records import csv_records
-from .json_records import json_records, starts_with_record
+from .json_records import json_records, json_table, starts_with_record
 from .request import DataRequest
 from .textfile import format_suffix, read_blocks, without_gutenberg
 from .tokenizer import END_OF_TEXT
+
+Block: TypeAlias = str | list[int]  # some text, or a whole document that is token ids already
 
 HEAD_CHARS = 2**22  # long records must not pile up while the field is chosen
 
@@ -34,11 +37,15 @@ class Tally:
 
 def read_text(
     source: Source, request: DataRequest, tally: Tally, progress: Callable[[int], object] = int
-) -> Iterator[str]:
+) -> Iterator[Block]:
     """`progress` is told the bytes read."""
     try:
         for document in _documents(source, request, tally, progress):
             for index, block in enumerate(filter(None, document)):
+                if isinstance(block, list):
+                    tally.has_text = True
+                    yield block
+                    continue
                 yield END_OF_TEXT + block if index == 0 else block
                 tally.has_text = tally.has_text or not block.isspace()
     except fields.NoTextField:
@@ -56,20 +63,23 @@ def read_text(
 
 def _documents(
     source: Source, request: DataRequest, tally: Tally, progress: Callable[[int], object]
-) -> Iterator[Iterable[str]]:
+) -> Iterator[Iterable[Block]]:
     path, label, suffix = source.path, source.label, format_suffix(source.path.name)
     with unpacked(path, label) as (_, stream):
         magic = stream.read(8)
     records: Iterator[object]
     if magic != b"version " and is_table(magic, suffix):  # read_blocks names a Git LFS pointer
-        _choose_fields(arrow_records(path, label, None, int), request, tally, label)
+        likely = list(request.text_field or ["text"])
+        _choose_fields(arrow_records(path, label, likely, int), request, tally, label)
         records = arrow_records(path, label, tally.fields, progress)
     else:
         blocks = read_blocks(path, label, request.encoding, progress)
         head = next(blocks, "")
         blocks = chain([head] if head else [], blocks)
         if suffix in (".csv", ".tsv"):
-            records = csv_records(blocks, label, suffix, request.text_field)
+            records = csv_records(blocks, label, suffix, request.text_field, request.reader)
+        elif suffix == ".json" and request.reader > 2:
+            records = json_table(blocks, label, request.text_field)
         elif suffix in (".json", ".jsonl", ".ndjson") or starts_with_record(head):
             records = json_records(blocks, label)
         else:
@@ -80,10 +90,12 @@ def _documents(
         text = _text_of(record, tally.fields or ["text"])
         if len(text) > fields.MAX_RECORD_CHARS:
             raise fields.too_long(label)
-        if not text or text.isspace():
-            tally.passed_over += 1
-        else:
+        if text and not text.isspace():
             yield without_gutenberg([text], tally.drop) if "***" in text else [text]
+        elif request.reader > 2 and (ids := _ids_of(record, tally.fields)):
+            yield [ids]
+        else:
+            tally.passed_over += 1
 
 
 def _choose_fields(
@@ -106,3 +118,9 @@ def _text_of(record: object, names: list[str]) -> str:
     else:
         text = fields.as_text(record) if isinstance(record, str | list) else ""
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def _ids_of(record: object, names: list[str]) -> list[int]:
+    if not isinstance(record, dict):
+        return []
+    return [token for name in names for token in fields.as_ids(record, name)]

@@ -1,6 +1,7 @@
 """Which field of a record is the text, and how its value becomes a document."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 from ..support.errors import UserError
 from .wording import quoted, some_of
@@ -8,6 +9,8 @@ from .wording import quoted, some_of
 MAX_RECORD_CHARS = 2**26
 RECORDS_TO_JUDGE_BY = 100
 TEXT_NAMES = ("text", "messages", "conversations", "content", "body", "document", "story")
+ID_NAMES = ("input_ids", "token_ids", "tokens", "ids")
+MASK = "attention_mask"
 SPEAKER_AND_SPEECH = (("role", "content"), ("from", "value"))  # OpenAI's form, ShareGPT's
 
 
@@ -54,6 +57,9 @@ def choose_fields(records: Sequence[dict], wanted: Sequence[str], label: str) ->
             return candidates
         if candidates:
             break
+    for name in filter(None, map(spelt, ID_NAMES)):
+        if any(as_ids(record, name) for record in records):
+            return [name]
     likely = [name for name in names if name in prose or not texts[name]] if prose else worded
     example = " ".join(map(quoted, likely[:4] or ["NAME"]))
     raise NoTextField(
@@ -90,6 +96,14 @@ def as_text(value: object) -> str:
             return ""
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     return str(value) if is_number and value == value else ""  # pandas writes NaN for a gap
+
+
+def as_ids(record: dict, name: str) -> list[int]:
+    """The token ids in a field, less any padding. Empty for a value that holds none."""
+    ids, mask = value_of(record, name), record.get(MASK)
+    if not isinstance(ids, list) or set(map(type, ids)) != {int}:
+        return []
+    return list(compress(ids, mask)) if isinstance(mask, list) and len(mask) == len(ids) else ids
 
 
 def _list_item(item: object) -> str:

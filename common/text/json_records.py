@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any
 
 from ..support.errors import UserError
 from . import fields
@@ -22,15 +23,94 @@ def starts_with_record(head: str) -> bool:
 
 
 def json_records(blocks: Iterator[str], label: str) -> Iterator[object]:
+    for value in _top_values(blocks, label):
+        rows = _wrapped_rows(value)
+        yield from [value] if rows is None else rows
+
+
+def json_table(blocks: Iterator[str], label: str, wanted: Sequence[str]) -> Iterator[object]:
+    """As json_records, and also the layouts in which pandas and datasets save a whole table."""
+    names = {fields.folded(name) for name in wanted or (*fields.TEXT_NAMES, *fields.ID_NAMES)}
+    values = _top_values(blocks, label)
+    head = list(islice(values, 2))
+    if head and isinstance(head[0], list):
+        yield from _array_rows(chain(head, values), names, bool(wanted))
+        return
+    for value in chain(head, values):
+        rows = _split_rows(value)
+        if rows is None and not (isinstance(value, dict) and names & set(WRAPPERS) & set(value)):
+            rows = _wrapped_rows(value)
+        if rows is None and isinstance(value, dict) and not any("." in name for name in wanted):
+            rows = _keyed_rows(value, names, is_whole_file=len(head) == 1)
+        yield from [value] if rows is None else rows
+
+
+def _wrapped_rows(value: object) -> list | None:
+    """{"version": 2, "data": [record, ...]}"""
+    if not isinstance(value, dict) or any(fields.folded(k) in fields.TEXT_NAMES for k in value):
+        return None
+    inside = [value[name] for name in WRAPPERS if isinstance(value.get(name), list)]
+    return inside[0] if len(inside) == 1 else None
+
+
+def _split_rows(value: Any) -> list | None:
+    """{"columns": [name, ...], "data": [[cell, ...], ...]}"""
+    try:
+        names = [str(name) for name in value["columns"]]
+        if all(isinstance(row, list) for row in value["data"]):
+            return [dict(zip(names, row, strict=True)) for row in value["data"]]
+    except (KeyError, TypeError, ValueError):
+        pass
+    return None
+
+
+def _keyed_rows(table: dict, names: set[str], is_whole_file: bool) -> list | None:
+    """{row: record}, {column: {row: cell}} or {column: [cell, ...]}"""
+    parts = list(table.values())
+    if parts and all(map(str.isdigit, table)):
+        is_transposed = isinstance(parts[0], dict) and all(map(str.isdigit, parts[0]))
+        if not is_transposed:
+            return parts
+    if parts and all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts):
+        labels = parts[0].keys()
+        # Without a name to go by, a table is taken to have more rows than columns.
+        is_long = len(labels) > len(table) and not _named(labels, names)
+        is_by_column = _named(table, names) or is_long
+        if all(map(str.isdigit, labels)) or (is_whole_file and is_by_column):
+            return [{name: table[name][label] for name in table} for label in labels]
+        return parts if is_whole_file else None
+    are_columns = all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts)
+    # One conversation, or one row of ids, is a single record and not a column.
+    if is_whole_file and are_columns and any(p and isinstance(p[0], str | list) for p in parts):
+        return [dict(zip(table, row, strict=True)) for row in zip(*parts, strict=True)]
+    return None
+
+
+def _array_rows(rows: Iterator[Any], names: set[str], is_asked: bool) -> Iterator[object]:
+    """[[cell, ...], ...]. Unless the first row is a header, the columns are called 0, 1, 2..."""
+    head = list(islice(rows, fields.RECORDS_TO_JUDGE_BY))
+    width = len(head[0])
+    is_table = all(isinstance(row, list) and len(row) == width for row in head)
+    if not is_table or any(isinstance(cell, dict) for cell in head[0]):
+        return chain(head, rows)
+    columns = ([fields.is_prose(str(cell)) for cell in cells] for cells in zip(*head, strict=True))
+    if not is_asked and all(sum(column) > len(head) / 2 for column in columns):
+        return chain(head, rows)  # with no label or id, a row is a document in paragraphs
+    has_header = _named(head[0], {name for name in names if not name.isdigit()})
+    header = head.pop(0) if has_header else range(width)
+    return (
+        dict(zip(map(str, header), row, strict=False)) if isinstance(row, list) else row
+        for row in chain(head, rows)
+    )
+
+
+def _named(keys: Iterable[object], names: set[str]) -> bool:
+    return any(fields.folded(key) in names for key in keys)
+
+
+def _top_values(blocks: Iterator[str], label: str) -> Iterator[Any]:
     head = next(blocks, "")
-    arrays_are_records = bool(CONVERSATION_LINES.match(head))
-    for value in _values(chain([head], blocks), label, arrays_are_records):
-        if isinstance(value, dict) and "text" not in value:
-            inside = [value[name] for name in WRAPPERS if isinstance(value.get(name), list)]
-            if len(inside) == 1 and not any(fields.folded(k) in fields.TEXT_NAMES for k in value):
-                yield from inside[0]
-                continue
-        yield value
+    return _values(chain([head], blocks), label, bool(CONVERSATION_LINES.match(head)))
 
 
 def _values(blocks: Iterator[str], label: str, arrays_are_records: bool) -> Iterator[object]:

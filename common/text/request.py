@@ -18,7 +18,12 @@ class DataRequest:
     val_data: Sequence[str] = ()
     val_tokens: int | None = None
     max_tokens: int | None = None
-    reader: int = 2  # 1 reads as release 0.1 did, so that its runs resume
+    reader: int = 3  # the version of the reading rules; a resumed run keeps those that it had
+
+    def __post_init__(self) -> None:
+        for name in ("data", "val_data", "text_field"):
+            if isinstance(value := getattr(self, name), str):  # "" is a name, not a missing one
+                object.__setattr__(self, name, (value,))
 
     @classmethod
     def from_flags(cls, namespace: object) -> "DataRequest":
@@ -34,8 +39,9 @@ def add_data_options(parser: argparse.ArgumentParser, validation: bool = True) -
         "--data",
         **several,
         metavar="PATH",
-        help="files of text, records or tokens; folders; URLs; hf://datasets/OWNER/NAME/GLOB; "
-        "middlemarch, the-verdict or tinyshakespeare (default: Python's language reference)",
+        help="files of text, records or tokens; folders; patterns; URLs; "
+        "hf://datasets/OWNER/NAME/GLOB; middlemarch, the-verdict or tinyshakespeare "
+        "(default: Python's language reference)",
     )
     add("--encoding", type=text_encoding, help="of files with no byte-order mark (default: utf-8)")
     add(

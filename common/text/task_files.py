@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..support.errors import UserError
+from .arrow_records import arrow_records, is_table
 from .compression import first_bytes
 from .corpus import Source, find_sources
 from .json_records import json_records
@@ -30,7 +31,7 @@ class Question:
 
 def read_questions(task: str, file: str | None) -> list[Question]:
     questions = []
-    for source in find_sources([file or ON_THE_HUB[task]], "--task-data")[0]:
+    for source in find_sources([ON_THE_HUB[task] if file is None else file], "--task-data")[0]:
         for number, record in enumerate(_records(source.fetched()), start=1):
             try:
                 questions.append((_lambada if task == "lambada" else _hellaswag)(record))
@@ -45,15 +46,9 @@ def read_questions(task: str, file: str | None) -> list[Question]:
 
 
 def _records(source: Source) -> Iterator[Any]:
-    if not first_bytes(source.path, source.label).startswith(b"PAR1"):
-        return json_records(read_blocks(source.path, source.label, None, int), source.label)
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    try:
-        return iter(pq.read_table(source.path).to_pylist())
-    except (pa.ArrowException, OSError):
-        raise UserError(f"{source.label} is a damaged Parquet file. Fetch it again.") from None
+    if is_table(first_bytes(source.path, source.label), ""):
+        return arrow_records(source.path, source.label, None, int)
+    return json_records(read_blocks(source.path, source.label, None, int), source.label)
 
 
 def _lambada(record: dict) -> Question:

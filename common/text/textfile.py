@@ -13,7 +13,7 @@ from .compression import unpacked
 
 BLOCK_BYTES = 2**20
 COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|xz|bz2)$")
-CONTROL_CODE = rb"[\x01-\x07\x0e-\x1a]"
+CONTROL_CODE = rb"[\x00-\x07\x0e-\x1a]"
 LFS_POINTER = b"version https://git-lfs"
 BOMS = {  # UTF-32's little-endian mark begins with UTF-16's, so it goes first
     codecs.BOM_UTF32_LE: "utf-32-le",
@@ -29,6 +29,10 @@ BINARY_FORMATS = {
     b"\xff\xd8\xff": "an image",
     b"\xd0\xcf\x11\xe0": "an old Office file, such as .xls or .doc",
     b"SQLite format 3": "a database",
+    b"\x89HDF": "HDF5",
+    b"\x80\x04\x95": "a pickle",
+    b"\x80\x05\x95": "a pickle",
+    b"GGUF\x03": "a model for llama.cpp",
 }
 GUTENBERG_MARKER = re.compile(
     r"^\ufeff?\*\*\* ?(START|END) OF (?:THE|THIS) PROJECT GUTENBERG[^*]{0,300}\*\*\* *\n?",
@@ -95,19 +99,12 @@ def _refuse_binary(head: bytes, label: str) -> None:
     kind = next((kind for magic, kind in BINARY_FORMATS.items() if sample.startswith(magic)), None)
     if sample[257:262] == b"ustar" and 0 in sample:
         kind = "a tar archive"
-    even, odd = sample[::2].count(0), sample[1::2].count(0)
-    half_zero = max(even, odd) > len(sample) / 4 and min(even, odd) < len(sample) / 50
-    # Small 16-bit ids have the same zeros, but read as control codes.
-    if kind is None and half_zero and len(re.findall(CONTROL_CODE, sample)) <= len(sample) / 100:
-        raise UserError(
-            f"{label} looks like UTF-16 without a byte-order mark. "
-            f"Use --encoding utf-16-{'le' if odd > even else 'be'}."
-        )
-    controls = len(re.findall(CONTROL_CODE, sample)) + even + odd  # a stray one is still text
-    if kind or controls > max(len(sample) / 20, 8):
+    controls = len(re.findall(CONTROL_CODE, sample))  # a stray one is still text
+    if kind or controls > max(len(sample) / 20, 8) or controls > len(sample) / 3:
         raise UserError(
             f"{label} is a binary file{f' ({kind})' if kind else ''}, not text. "
             "Unpack it, or export it as plain text or CSV. Name a file of tokens .bin."
+            + ("" if kind else " For UTF-16 with no byte-order mark, add --encoding utf-16-le.")
         )
 
 

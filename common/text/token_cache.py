@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from itertools import groupby, islice
 from pathlib import Path
 
 import numpy as np
@@ -18,14 +19,17 @@ from tqdm import tqdm
 from ..support.errors import UserError
 from ..support.storage import atomic_write, cache_folder, cache_lock, cache_root, write_text
 from .corpus import Source
-from .documents import Tally, read_text
+from .documents import Block, Tally, read_text
+from .folders import MAYBE_RECORDS
 from .request import DataRequest
 from .textfile import format_suffix
-from .tokenizer import Tokenizer
-from .tokens import Shard, Tokens
+from .tokenizer import END_OF_TEXT, Tokenizer
+from .tokens import Shard, Tokens, checked_ids
 
 FORMAT_VERSION = 2
 PIECE_CHARS = 200_000  # twice this stays below the run of spaces at which tiktoken panics
+CONTEXT_CHARS = 256
+CUTS_TO_TRY = 20
 LARGE_FILE_BYTES = 2**25
 # GPT-2's tokenizer never merges across these places: after a word, and before <|endoftext|>.
 SAFE_CUT = re.compile(r"(?<=\S)[ \t\n]|(?<=[^\W_])[,.。，]|<\|endoftext\|>")
@@ -33,11 +37,12 @@ SAFE_CUT = re.compile(r"(?<=\S)[ \t\n]|(?<=[^\W_])[,.。，]|<\|endoftext\|>")
 
 @dataclass(frozen=True)
 class Corpus:
-    tokens: Tokens  # uint16
+    tokens: Tokens  # uint16, or uint32 for a vocabulary of over 65,536
     fingerprint: str  # of the tokens, so a file saved another way is still the same data
     label: str
     notes: list[str]
     files: dict[str, str] = field(default_factory=dict)  # each file's label, by its checksums
+    has_fields: bool = False  # some of it came from a field of a record
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,10 @@ def cached_tokens(
 ) -> Entry:
     """The file's tokens: all of them, or at least `enough`."""
     content = content_hash(source.path, source.label)
-    reading = (format_suffix(source.path.name), request.encoding, list(request.text_field))
+    suffix = format_suffix(source.path.name)
+    reading: tuple = (suffix, request.encoding, list(request.text_field))
+    if request.reader > 2 and suffix in MAYBE_RECORDS:  # other files read as they always have
+        reading += (request.reader,)
     key = hashlib.sha256(ascii((tokenizer.fingerprint, reading, content)).encode()).hexdigest()
     path = cache_folder(f"tokens-v{FORMAT_VERSION}") / f"{key[:32]}.bin"
     entry = _read_entry(path, source, enough)
@@ -82,13 +90,17 @@ def tokenising_bar(size: int) -> tqdm:
 
 
 def write_tokens(
-    path: Path, text: Iterable[str], tokenizer: Tokenizer, contents: dict[Source, str], enough: int
+    path: Path,
+    text: Iterable[Block],
+    tokenizer: Tokenizer,
+    contents: dict[Source, str],
+    enough: int,
 ) -> dict:
     """`contents` has the hash that each source had before it was read."""
     digest, count = hashlib.sha256(), 0
     # Syncing each of many small files is slow, and the checksum shows what a power cut has lost.
     with atomic_write(path, sync=False) as file:
-        for tokens in encode_stream(text, tokenizer):
+        for tokens in _tokens_of(text, tokenizer, next(iter(contents)).label):
             file.write(tokens.data)
             digest.update(tokens.data)
             if (count := count + len(tokens)) > enough:
@@ -98,14 +110,34 @@ def write_tokens(
                 raise UserError(
                     f"{source.label} changed while it was read. Start again once it is written."
                 )
-    return {"tokens": count, "sha256": digest.hexdigest(), "whole": count <= enough}
+    record = {"tokens": count, "sha256": digest.hexdigest(), "whole": count <= enough}
+    return record | {"dtype": tokenizer.dtype.str}
+
+
+def _tokens_of(blocks: Iterable[Block], tokenizer: Tokenizer, label: str) -> Iterator[np.ndarray]:
+    end, last = tokenizer.end_of_text, None
+    for is_text, group in groupby(blocks, lambda block: isinstance(block, str)):
+        if is_text:
+            if tokenizer.ids_only:
+                raise UserError(
+                    f"{label} is text, and the tokenizer {tokenizer.name} knows only ids. "
+                    "Give files of tokens."
+                )
+            yield from encode_stream(map(str, group), tokenizer)
+            continue
+        for row in group:  # a row may bring its own end-of-text token
+            is_parted = last is not None and end in (last, row[0])
+            ids = np.array(row if is_parted else [end, *row])
+            yield checked_ids(ids, tokenizer.vocab_size, label)
+            last = row[-1]
 
 
 def sound_record(path: Path) -> dict | None:
     """What the cache says about a file of tokens, if the file still fits it."""
     with suppress(OSError, ValueError, KeyError, TypeError):  # missing or damaged: build it again
         record = json.loads(path.with_suffix(".json").read_bytes())
-        has_size = path.stat().st_size == 2 * record["tokens"]
+        width = np.dtype(record.setdefault("dtype", "<u2")).itemsize
+        has_size = path.stat().st_size == width * record["tokens"]
         if has_size and content_hash(path, str(path)) == record["sha256"]:
             return record
     return None
@@ -124,41 +156,62 @@ def _read_entry(path: Path, source: Source, enough: int) -> Entry | None:
 
 
 def _entry(path: Path, source: Source, record: dict, reused: bool) -> Entry:
-    shard = Shard(path, source.label, record["tokens"])
+    shard = Shard(path, source.label, record["tokens"], dtype=record["dtype"])
     return Entry(path.stem, shard, record["sha256"], Tally(**record["tally"]), reused)
 
 
 def encode_stream(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    """tiktoken releases the interpreter lock, so threads use every core."""
+    """Both tokenising libraries release the interpreter lock, so threads use every core."""
+
+    def encode(context: str, piece: str) -> np.ndarray:
+        # Some tokenizers treat the start of a text specially, and a piece is not the start.
+        return tokenizer.encode(context + piece)[len(tokenizer.encode(context)) :]
+
     workers = min(os.cpu_count() or 1, 64)
     with ThreadPoolExecutor(workers) as pool:
         pending: deque[Future[np.ndarray]] = deque()
-        for piece in _pieces(blocks, tokenizer.special):
-            pending.append(pool.submit(tokenizer.encode, piece))
+        for context, piece in _pieces(blocks, tokenizer):
+            pending.append(pool.submit(encode, context, piece))
             if len(pending) > 2 * workers:  # reading must not run ahead and fill the memory
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
 
 
-def _pieces(blocks: Iterable[str], special: Iterable[str]) -> Iterator[str]:
-    """Cuts that change no token, wherever PIECE_CHARS characters in a row offer one."""
+def _pieces(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
+    """Each piece, after a little of the text that comes before it."""
     waiting: list[str] = []
-    size = 0
+    size, context = 0, ""
     for block in blocks:
         waiting.append(block)
         size += len(block)
         if size > 2 * PIECE_CHARS:
             text, start = "".join(waiting), 0
             while len(text) - start > 2 * PIECE_CHARS:
-                safe = SAFE_CUT.search(text, start + PIECE_CHARS, start + 2 * PIECE_CHARS)
-                end = safe.start() if safe else start + 2 * PIECE_CHARS
-                for name in special:  # an added token may hold a space or a full stop
-                    found = text.find(name, max(end - len(name), start) + 1, end + len(name) - 1)
-                    end = end if found < 0 else found
-                yield text[start:end]
-                start = end
+                end, next_context = _cut(text, start, tokenizer)
+                yield context, text[start:end]
+                start, context = end, next_context
             waiting, size = [text[start:]], len(text) - start
-    yield "".join(waiting)
+    yield context, "".join(waiting)
+
+
+def _cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, str]:
+    """A place that changes no token, if there is one, and the text that leads up to it."""
+
+    def outside_added_tokens(end: int) -> int:  # one may hold a space or a full stop
+        for name in (*tokenizer.added, END_OF_TEXT):
+            found = text.find(name, max(end - len(name), start) + 1, end + len(name) - 1)
+            end = end if found < 0 else found
+        return end
+
+    places = SAFE_CUT.finditer(text, start + PIECE_CHARS, start + 2 * PIECE_CHARS)
+    for place in islice(places, CUTS_TO_TRY):
+        end = outside_added_tokens(place.start())
+        before = text[max(end - CONTEXT_CHARS, start) : end]
+        alone = tokenizer.encode(before)
+        joined = tokenizer.encode(before + text[end : end + CONTEXT_CHARS])
+        if np.array_equal(alone, joined[: len(alone)]):
+            return end, before
+    return outside_added_tokens(start + 2 * PIECE_CHARS), ""
 
 
 def content_hash(path: Path, label: str) -> str:

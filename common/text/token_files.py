@@ -8,7 +8,7 @@ from ..support.errors import UserError, first_line
 from .compression import compression_of, first_bytes
 from .corpus import Source
 from .textfile import BINARY_FORMATS, BOMS
-from .tokenizer import Tokenizer
+from .tokenizer import MAX_VOCAB_SIZE, Tokenizer
 from .tokens import Shard, TokenChain, digest, sample
 
 LLMC_HEADER_BYTES = 1024
@@ -27,7 +27,7 @@ def holds_tokens(source: Source) -> bool:
     return bool(re.search(rb"[\x00-\x08\x0e-\x1a]", head)) and not compression_of(head)
 
 
-def find_shard(source: Source) -> Shard:
+def find_shard(source: Source, vocab_size: int = MAX_VOCAB_SIZE) -> Shard:
     path, label = source.path, source.label
     head, size = first_bytes(path, label), path.stat().st_size
     if head.startswith(NPY_MAGIC):
@@ -42,7 +42,8 @@ def find_shard(source: Source) -> Shard:
         return Shard(path, label, count, LLMC_HEADER_BYTES, dtype)
     if size % 2:
         raise UserError(f"{label} is cut short, or is not 16-bit tokens. Fetch or make it again.")
-    return Shard(path, label, size // (width := _width(head, size)), dtype=f"<u{width}")
+    width = _width(head, size, vocab_size)
+    return Shard(path, label, size // width, dtype=f"<u{width}")
 
 
 def check_ids(shard: Shard, tokenizer: Tokenizer) -> tuple[str, int]:
@@ -52,21 +53,43 @@ def check_ids(shard: Shard, tokenizer: Tokenizer) -> tuple[str, int]:
     never_merged = highest < 256 < np.count_nonzero(ids) and bool(tokenizer.merges)
     # nanoGPT writes meta.pkl for a table of characters. Unpickling it could run any code.
     has_own_table = shard.path.with_name("meta.pkl").exists() and highest < tokenizer.vocab_size / 2
-    if never_merged or has_own_table:
+    if (never_merged or has_own_table) and not tokenizer.ids_only:
         name = "GPT-2" if tokenizer.name == "gpt2" else f"the tokenizer {tokenizer.name}"
         raise UserError(
             f"{shard.label} has no id above {highest:,}: these are not {name}'s ids, but probably "
-            "those of single characters. Give --data the source text."
+            "those of single characters. Give --data the source text, or give the number of "
+            "different ids in --vocab-size."
         )
     return f"{shard.count}:{digest(ids)}", highest
 
 
-def _width(head: bytes, size: int) -> int:
-    """With no header, 32-bit and 64-bit ids show by their upper bytes, which are all zero."""
+def why_not_tokens(shard: Shard, tokenizer: Tokenizer) -> str:
+    """Any bytes can be read as ids. This says what they look like instead, if anything."""
+    ids = sample(TokenChain([shard], tokenizer.vocab_size), CHECKED_WINDOWS)
+    if len(ids) < 256:
+        return ""
+    if (counts := np.bincount(ids)).max() > 0.9 * len(ids):
+        return f"nearly all of it is the id {counts.argmax():,}"
+    if shard.offset or shard.dtype != "<u2":  # a header says what the numbers are
+        return ""
+    # A tokenizer's commonest tokens have small ids. As floats, those would be below 0.0002.
+    ids = ids[ids > 0]
+    if np.mean(ids < 2048) < 0.01 and np.median(ids & 0x7FFF) > 0x2000:
+        return "it looks like 16-bit floats"
+    # The low byte of an id takes any value, while its high byte is mostly small.
+    low, high = (np.bincount(byte, minlength=256) / len(ids) for byte in (ids & 255, ids >> 8))
+    return "it looks like 8-bit numbers" if np.minimum(low, high).sum() > 0.85 else ""
+
+
+def _width(head: bytes, size: int, vocab_size: int) -> int:
+    """With no header, 32-bit and 64-bit ids show by their upper bits, which are all zero."""
+    # But where all ids are tiny, two 16-bit ones can look like one large 32-bit id.
+    limit = 2**16 if vocab_size <= 1024 else MAX_VOCAB_SIZE
     for width in (8, 4):
-        upper = (any(head[place::width]) for place in range(2, width))
-        if size % width == 0 and sum(map(bool, head[::width])) > 16 and not any(upper):
-            return width
+        if size % width == 0:
+            ids = np.frombuffer(head, f"<u{width}")
+            if np.count_nonzero(ids & 255) > 16 and ids.max() < limit:
+                return width
     return 2
 
 

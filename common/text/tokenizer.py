@@ -1,76 +1,153 @@
-"""GPT-2's tokenizer, a plain byte tokenizer, or one from a folder, all run by tiktoken.
+"""A tokenizer, run by tiktoken where that gives the right ids, and else by the tokenizers library.
 
-A literal <|endoftext|> is the end-of-text token, in training text and in prompts alike.
+A literal <|endoftext|> is the end-of-text token, in training text and in prompts alike, whatever
+the tokenizer itself calls that token.
 """
 
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
-from itertools import pairwise
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 import tiktoken
-from tiktoken_ext.openai_public import r50k_pat_str
 
 from ..support.errors import UserError, first_line
+from . import tokenizer_json as spec
 from .download import Fetch, file_in
 from .hub import hub_file
+from .tokenizer_json import END_OF_TEXT as END_OF_TEXT
+from .tokens import token_dtype
 from .wording import printable, quoted
 
-END_OF_TEXT = "<|endoftext|>"
-MAX_VOCAB_SIZE = 2**16  # tokens are stored as uint16
+MAX_VOCAB_SIZE = 2**20  # of a tokenizer that --vocab-size makes
 GPT2_REPO = "openai-community/gpt2"
 GPT2_FINGERPRINT = "e35a33a0b2250c93"
 OFFLINE_ROUTES = (
     "Without a network, use --tokenizer bytes, or --tokenizer FOLDER with GPT-2's vocab.json "
     "and merges.txt in it. HF_ENDPOINT selects a mirror."
 )
+USUAL_END_TOKENS = ("</s>", "<|end_of_text|>", "<eos>", "[EOS]", "[SEP]")
+ROLES = ("bos", "eos", "pad")
 
 
 class Tokenizer:
-    def __init__(self, name: str, vocab: dict[str, int], merges: list[str]) -> None:
+    """With only `vocab` and `merges`, it is a byte-level BPE that cuts words as GPT-2 does.
+
+    The other arguments are the contents of tokenizer.json, of tokenizer_config.json (with the chat
+    template), and of generation_config.json. They are kept so that an export can give them back.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        vocab: dict[str, int],
+        merges: list[str],
+        definition: dict | None = None,
+        config: dict | None = None,
+        generation: dict | None = None,
+    ) -> None:
         self.name, self.vocab, self.merges = name, vocab, merges
-        self.vocab_size = len(vocab)
-        self.end_of_text = vocab[END_OF_TEXT]
-        spellings = sorted(vocab, key=vocab.__getitem__)
-        self.fingerprint = hashlib.sha256("\n".join(spellings).encode()).hexdigest()[:16]
-        to_latin1 = {ord(character): byte for byte, character in _byte_spellings().items()}
-        ordinary = _ordinary_spellings(merges)
-        # A token that no merge makes was added, and is matched whole.
-        self.special = {name: token for name, token in vocab.items() if name not in ordinary}
-        ranks = {
-            spelling.translate(to_latin1).encode("latin-1"): token
-            for spelling, token in vocab.items()
-            if spelling in ordinary
-        }
-        self.byte_lengths = np.array([1 if s in self.special else len(s) for s in spellings])
-        self._encoding = tiktoken.Encoding(
-            name, pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens=self.special
-        )
+        self.definition = definition or spec.bpe_definition(vocab, merges)
+        self.config, self.generation = config or {}, generation or {}
+        self.extras = {"definition": definition, "config": config, "generation": generation}
+        self.vocab_size = max(vocab.values()) + 1
+        self.dtype = token_dtype(self.vocab_size)
+        self.spellings = {token: spelling for spelling, token in vocab.items()}
+        self.ids_only = self.config.get("ids_only", False)  # it stands for no text
+        # Added tokens are matched whole. A word that a user has added is one, but is not special.
+        added = self.definition.get("added_tokens", [])
+        self.added = {token["content"]: vocab[token["content"]] for token in added}
+        self.special = {t["content"]: vocab[t["content"]] for t in added if t["special"]}
+        ends = _end_tokens(vocab, self.config, self.generation)
+        self.end_of_text = ends[0]  # it goes between documents
+        self.end_tokens = set(ends)  # any of these ends a sample
+
+        self._to_latin1 = {ord(letter): byte for byte, letter in spec.byte_spellings().items()}
+        self._library, rules = None, []
+        if definition and not spec.suits_tiktoken(definition, vocab):
+            self._library = spec.library_tokenizer(definition)
+            rules = [json.dumps(definition, sort_keys=True), str(self.end_of_text)]
+        else:
+            splitting = spec.splitting_of(self.definition) or "gpt-2"
+            rules = [] if splitting == "gpt-2" else [splitting]
+            ranks = {self._bytes_of(s): token for s, token in vocab.items() if s not in self.added}
+            pattern = spec.PATTERNS[splitting]
+            self._encoding = tiktoken.Encoding(
+                name, pat_str=pattern, mergeable_ranks=ranks, special_tokens=self.added
+            )
+        identity = "\n".join([*sorted(vocab, key=vocab.__getitem__), *rules])
+        self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:16]
 
     def encode(self, text: str) -> np.ndarray:
-        """The tokens as uint16."""
+        """The tokens as uint16, or as uint32 for a vocabulary of over 65,536."""
         try:
-            tokens = self._encoding.encode_to_numpy(text, allowed_special="all")
+            text.encode()
         except UnicodeEncodeError:  # JSON can spell half of a surrogate pair: it becomes U+FFFD
-            return self.encode(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
-        return tokens.astype("<u2")
+            text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        if not self._library:
+            return self._encoding.encode_to_numpy(text, allowed_special="all").astype(self.dtype)
+        documents = text.split(END_OF_TEXT)
+        tokens: list[int] = []
+        for document in self._library.encode_batch_fast(documents, add_special_tokens=False):
+            tokens += [self.end_of_text, *document.ids]
+        return np.array(tokens[1:], self.dtype)
 
     def decode(self, ids: Iterable[int]) -> str:
         """Part of a character becomes U+FFFD."""
-        return self._encoding.decode([int(token) for token in ids])
+        tokens = [int(token) for token in ids]
+        if self._library:
+            return self._library.decode(tokens, skip_special_tokens=False)
+        return self._encoding.decode(tokens)
 
     def token_bytes(self, token: int) -> bytes:
-        return self._encoding.decode_single_token_bytes(token)
+        """What the token adds to a text."""
+        spelling = self.spellings.get(token, "")
+        if spelling in self.added:
+            return spelling.encode()
+        if (self.definition.get("decoder") or {}).get("type") == "ByteLevel" or not self._library:
+            return self._bytes_of(spelling)
+        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
+            return bytes.fromhex(byte[1])
+        # A decoder drops the space before a text's first word, so decode the token as a second.
+        return self.decode([token, token])[len(self.decode([token])) :].encode()
+
+    @cached_property
+    def byte_lengths(self) -> np.ndarray:
+        """Of each token. A special token counts as one byte, and so does a bare id."""
+        lengths = np.ones(self.vocab_size, np.int64)
+        for spelling, token in self.vocab.items():
+            if spelling not in self.special and not self.ids_only:
+                lengths[token] = len(self.token_bytes(token))
+        return lengths
+
+    def role_id(self, role: str) -> int:
+        """The token that begins a text ("bos") or that ends one ("eos")."""
+        listed = np.ravel(self.generation.get(f"{role}_token_id", self.end_of_text))
+        return self.vocab.get(_named_token(self.config, role), int(listed[0]))
+
+    def _bytes_of(self, spelling: str) -> bytes:
+        return spelling.translate(self._to_latin1).encode("latin-1", "replace")
+
+
+def _named_token(config: dict, role: str) -> str:
+    token = config.get(f"{role}_token") or ""
+    return token["content"] if isinstance(token, dict) else token
+
+
+def _end_tokens(vocab: dict[str, int], config: dict, generation: dict) -> list[int]:
+    named = [vocab[name] for name in (END_OF_TEXT, _named_token(config, "eos")) if name in vocab]
+    listed = np.ravel(generation.get("eos_token_id", [])).tolist()
+    return named + listed or [vocab[name] for name in USUAL_END_TOKENS if name in vocab][:1]
 
 
 def load_tokenizer(name: str) -> Tokenizer:
     if name == "bytes":
-        vocab = {character: byte for byte, character in _byte_spellings().items()}
+        vocab = {character: byte for byte, character in spec.byte_spellings().items()}
         return Tokenizer("bytes", {**vocab, END_OF_TEXT: 256}, [])
     if name == "gpt2":
         vocab_file = hub_file(GPT2_REPO, "vocab.json", OFFLINE_ROUTES)
@@ -78,8 +155,9 @@ def load_tokenizer(name: str) -> Tokenizer:
         tokenizer = find_tokenizer(name, {"vocab.json": vocab_file, "merges.txt": merges_file}.get)
         if tokenizer is None or tokenizer.fingerprint != GPT2_FINGERPRINT:
             raise UserError(f"{GPT2_REPO} did not give GPT-2's vocabulary. {OFFLINE_ROUTES}")
-        return tokenizer
-    folder = Path(os.path.expanduser(name)).resolve()  # noqa: PTH111 (Path's raises for ~nobody)
+        return Tokenizer(name, tokenizer.vocab, tokenizer.merges)
+    path = Path(os.path.expanduser(name)).resolve()  # noqa: PTH111 (Path's raises for ~nobody)
+    folder = path.parent if path.name == "tokenizer.json" else path
     tokenizer = find_tokenizer(str(folder), partial(file_in, folder))
     if tokenizer is None:
         raise UserError(
@@ -90,103 +168,84 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 
 def find_tokenizer(name: str, fetch: Fetch) -> Tokenizer | None:
-    """By the Hub's file names, OpenAI's, or the single file that newer transformers writes."""
-    for vocab, merges in (
-        ("vocab.json", "merges.txt"),
-        ("encoder.json", "vocab.bpe"),
-        ("tokenizer.json", "tokenizer.json"),
-    ):
-        if (vocab_file := fetch(vocab)) and (merges_file := fetch(merges)):
-            return _read_tokenizer(name, vocab_file, merges_file, fetch)
-    return None
-
-
-def _read_tokenizer(name: str, vocab_file: Path, merges_file: Path, fetch: Fetch) -> Tokenizer:
-    def optional(file_name: str) -> dict:
-        with suppress(UserError):  # offline, the Hub cannot say that a file is absent
-            if file := fetch(file_name):
-                return json.loads(file.read_bytes())
-        return {}
-
+    """From a folder's files, or a Hub model's. None if it has no tokenizer."""
     try:
-        whole, config = optional("tokenizer.json"), optional("tokenizer_config.json")
-        listed = config.get("added_tokens_decoder", {}).items()
-        added = [*whole.get("added_tokens", []), *(t | {"id": int(i)} for i, t in listed)]
-        added += [{"content": t, "id": i} for t, i in optional("added_tokens.json").items()]
-        if feature := _unsupported_feature(whole, config, added):
-            raise UserError(
-                f"The tokenizer in {printable(name)} has {printable(feature)}, so tiktoken would "
-                "give other tokens. Only a byte-level BPE of GPT-2's kind is supported: use "
-                "another model or --tokenizer, or learn one with --vocab-size."
-            )
-        if merges_file == vocab_file:
-            vocab, pairs = whole["model"]["vocab"], whole["model"]["merges"]
-            merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in pairs]
-        else:
-            vocab = json.loads(vocab_file.read_bytes())
-            lines = merges_file.read_text(encoding="utf-8-sig").splitlines()
-            merges = [line for line in lines if line and not line.startswith("#version")]
-        declared = {token["content"]: token["id"] for token in added}
-        _check(vocab | declared, merges, set(declared))
-        return Tokenizer(name, vocab | declared, merges)
+        config = _json_file(fetch, "special_tokens_map.json")
+        config |= _json_file(fetch, "tokenizer_config.json")
+        definition = _json_file(fetch, "tokenizer.json") or _older_definition(fetch, config)
+        if not definition:
+            return None
+        if template := _text_file(fetch, "chat_template.jinja"):
+            config["chat_template"] = template
+        vocab = _complete(definition, config)
+        generation = _generation_settings(fetch, vocab)
+        if not _end_tokens(vocab, config, generation):
+            vocab[END_OF_TEXT] = max(vocab.values()) + 1
+            definition["added_tokens"].append(spec.added_token(END_OF_TEXT, vocab[END_OF_TEXT]))
+        return Tokenizer(name, vocab, spec.merges_of(definition), definition, config, generation)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(
-            f"The tokenizer in {printable(name)} is damaged or not of GPT-2's kind "
-            f"({printable(first_line(error))}). Fetch its files again, or use another."
+            f"The tokenizer in {printable(name)} is damaged ({printable(first_line(error))}). "
+            "Fetch its files again, or use another."
         ) from None
 
 
-def _unsupported_feature(whole: dict, config: dict, added: list[dict]) -> str | None:
-    """Whatever would make the tokenizers library split a text in another way than GPT-2's."""
-    model, splitter = whole.get("model", {}), whole.get("pre_tokenizer") or {}
-    if len(splitter.get("pretokenizers", ())) == 1:
-        splitter = splitter["pretokenizers"][0]
-    normalizer = whole.get("normalizer") or {}
-    if model.get("type", "BPE") != "BPE":
-        return f"a {model['type']} model"
-    if normalizer and normalizer.get("normalizers") != []:
-        return f"a normalizer ({normalizer['type']})"
-    if whole and (splitter.get("type") != "ByteLevel" or not splitter.get("use_regex", True)):
-        return f"another pre-tokenizer ({splitter.get('type')})"
-    if splitter.get("add_prefix_space") or config.get("add_prefix_space"):
-        return "a prefix space (add_prefix_space)"
-    for option in ("continuing_subword_prefix", "end_of_word_suffix", "dropout"):
-        if model.get(option):
-            return f"the option {option}"
-    for token in added:
-        for option in ("lstrip", "rstrip", "single_word"):
-            if token.get(option):
-                return f"{option} on the added token {token['content']}"
-    return None
-
-
-def _check(vocab: dict[str, int], merges: list[str], declared: set[str]) -> None:
-    if sorted(vocab.values()) != list(range(len(vocab))) or len(vocab) > MAX_VOCAB_SIZE:
-        raise ValueError("its ids must count up from 0, to at most 65,535")
-    if not {END_OF_TEXT, *_byte_spellings().values()} <= vocab.keys():
-        raise ValueError(f"it needs a token for each byte and for {END_OF_TEXT}")
-    ordinary = _ordinary_spellings(merges)
-    special = sorted(vocab.keys() - ordinary)
-    # tiktoken merges in the order of the ids, so the two files must tell the same story.
-    made = [vocab[merge.replace(" ", "")] for merge in merges]
-    lost_its_merge = any(
-        name[:cut] in ordinary and name[cut:] in ordinary
-        for name in set(special) - declared - {END_OF_TEXT}
-        for cut in range(1, len(name))
-    )
-    if made != sorted(made) or lost_its_merge:
+def _older_definition(fetch: Fetch, config: dict) -> dict | None:
+    """From a vocabulary and a list of merges, by the Hub's file names or by OpenAI's."""
+    for vocab_name, merges_name in (("vocab.json", "merges.txt"), ("encoder.json", "vocab.bpe")):
+        if (vocab_file := fetch(vocab_name)) and (merges_file := fetch(merges_name)):
+            break
+    else:
+        return None
+    lines = merges_file.read_text(encoding="utf-8-sig").splitlines()
+    merges = [line for line in lines if line and not line.startswith("#version")]
+    definition = spec.bpe_definition(json.loads(vocab_file.read_bytes()), merges)
+    added = _json_file(fetch, "added_tokens.json")
+    declared = {token["content"] for token in config.get("added_tokens_decoder", {}).values()}
+    unmade = {token["content"] for token in definition["added_tokens"]} - {*added, *declared}
+    made = spec.ordinary_spellings(merges)
+    if any(s[:cut] in made and s[cut:] in made for s in unmade for cut in range(1, len(s))):
         raise ValueError("its merges do not match its vocabulary")
-    overlapping = [a for a, b in pairwise(special) if b.startswith(a)]
-    if clashes := overlapping + sorted(declared & ordinary):
-        raise ValueError(f"the added token {clashes[0]!r} is part of another token")
+    definition["added_tokens"] += [spec.added_token(*pair, special=False) for pair in added.items()]
+    return definition
 
 
-def _ordinary_spellings(merges: list[str]) -> set[str]:
-    return {*_byte_spellings().values(), *(merge.replace(" ", "") for merge in merges)}
+def _complete(definition: dict, config: dict) -> dict[str, int]:
+    """Move into the definition what only tokenizer_config.json says. Gives the vocabulary."""
+    added = {token["content"]: token for token in definition.get("added_tokens") or []}
+    for token, entry in config.pop("added_tokens_decoder", {}).items():
+        added[entry["content"]] = spec.added_token(entry["content"], int(token)) | entry
+    for name in added.keys() & {_named_token(config, role) for role in ROLES}:
+        added[name]["special"] = True
+    definition["added_tokens"] = sorted(added.values(), key=lambda token: token["id"])
+    splitter = definition.get("pre_tokenizer") or {}
+    if config.get("add_prefix_space") and splitter.get("type") == "ByteLevel":
+        splitter["add_prefix_space"] = True
+    if "merges" in definition["model"]:
+        vocab = definition["model"]["vocab"] | {name: token["id"] for name, token in added.items()}
+        if spec.suits_tiktoken(definition, vocab):
+            return vocab
+    return spec.library_tokenizer(definition).get_vocab()
 
 
-def _byte_spellings() -> dict[int, str]:
-    """GPT-2's files spell printable bytes as themselves, and the others from U+0100 up."""
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    others = sorted(set(range(256)) - set(printable))
-    return {b: chr(b) for b in printable} | {b: chr(256 + i) for i, b in enumerate(others)}
+def _generation_settings(fetch: Fetch, vocab: dict[str, int]) -> dict:
+    keys, model = [f"{role}_token_id" for role in ROLES], _json_file(fetch, "config.json")
+    settings: dict = {key: model.get(key) for key in keys} | _json_file(
+        fetch, "generation_config.json"
+    )
+    known = set(vocab.values())
+    for key in keys:  # transformers writes GPT-2's ids for any vocabulary, unless it is told others
+        if not known.issuperset(np.ravel(settings[key]).tolist()):
+            del settings[key]
+    return settings
+
+
+def _json_file(fetch: Fetch, name: str) -> dict:
+    return json.loads(_text_file(fetch, name) or "{}")
+
+
+def _text_file(fetch: Fetch, name: str) -> str:
+    with suppress(UserError):  # offline, the Hub cannot say that a file is absent
+        if file := fetch(name):
+            return file.read_text(encoding="utf-8-sig")
+    return ""

@@ -14,6 +14,8 @@ from ..support.errors import UserError
 
 OPEN_SHARDS = 128  # each holds a file descriptor, and macOS allows 256
 SAMPLE_WINDOW = 1024
+PASSAGES = 32
+SEARCHED_TOKENS = 2**26
 
 
 @dataclass(frozen=True)
@@ -33,13 +35,16 @@ class Shard:
             ) from None
 
 
+def token_dtype(vocab_size: int) -> np.dtype:
+    return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
+
+
 class TokenChain:
     """Supports len(), slices, and indexing by integers. Ids are checked as they are read."""
 
-    dtype = np.dtype("<u2")
-
     def __init__(self, shards: Sequence[Shard], vocab_size: int) -> None:
         self.shards, self.vocab_size = [shard for shard in shards if shard.count], vocab_size
+        self.dtype = token_dtype(vocab_size)
         self._starts = np.cumsum([0, *(shard.count for shard in self.shards)], dtype=np.int64)
         self._span = range(int(self._starts[-1]))
         self._map = lru_cache(OPEN_SHARDS)(Shard.map)
@@ -79,14 +84,17 @@ class TokenChain:
 
     def _read(self, owner: int, places: slice | np.ndarray) -> np.ndarray:
         shard = self.shards[owner]
-        ids = np.asarray(self._map(shard)[places])
-        if ids.min() < 0 or ids.max() >= self.vocab_size:
-            raise UserError(
-                f"{shard.label} holds the id {ids.min() if ids.min() < 0 else ids.max():,}, and "
-                f"the tokenizer's run from 0 to {self.vocab_size - 1:,}. Name the one that made "
-                "it in --tokenizer, or give --data the source text."
-            )
-        return ids.astype(self.dtype, copy=False)
+        return checked_ids(np.asarray(self._map(shard)[places]), self.vocab_size, shard.label)
+
+
+def checked_ids(ids: np.ndarray, vocab_size: int, label: str) -> np.ndarray:
+    if ids.min() < 0 or ids.max() >= vocab_size:
+        raise UserError(
+            f"{label} holds the id {ids.min() if ids.min() < 0 else ids.max():,}, and the "
+            f"tokenizer's run from 0 to {vocab_size - 1:,}. Name the one that made it in "
+            "--tokenizer, give the number of ids in --vocab-size, or give --data the source text."
+        )
+    return ids.astype(token_dtype(vocab_size), copy=False)
 
 
 Tokens: TypeAlias = np.ndarray | TokenChain
@@ -98,6 +106,24 @@ def sample(tokens: Tokens, windows: int) -> np.ndarray:
         return np.asarray(tokens)
     starts = [i * (len(tokens) - SAMPLE_WINDOW) // (windows - 1) for i in range(windows)]
     return np.concatenate([np.asarray(tokens[s : s + SAMPLE_WINDOW]) for s in starts])
+
+
+def share_found_in(train: Tokens, validation: Tokens, end: int, byte_lengths: np.ndarray) -> float:
+    """Of some passages of the validation text, the share that the training text also has."""
+    passages = set()
+    for start in range(0, len(validation), len(validation) // PASSAGES + 1):
+        window = np.asarray(validation[start : start + 256])
+        # Documents may come in another order, so a passage stays inside one.
+        first, *whole = np.split(window, np.flatnonzero(window == end))
+        passage = whole[0][1:] if whole else first
+        sizes = np.cumsum(byte_lengths[passage])
+        if len(passage) and sizes[-1] >= 32:  # a shorter one may recur by chance
+            passages.add(passage[: np.searchsorted(sizes, 128) + 1].tobytes())
+    found: set[bytes] = set()
+    for start in range(0, min(len(train), SEARCHED_TOKENS) if passages else 0, 2**22):
+        block = np.asarray(train[start : start + 2**22 + 256]).tobytes()
+        found |= {passage for passage in passages - found if passage in block}
+    return len(found) / max(len(passages), 1)
 
 
 def digest(tokens: np.ndarray) -> str:

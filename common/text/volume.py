@@ -1,7 +1,8 @@
 """About how much text there is, known before any of it is tokenised."""
 
-from .corpus import TOKENS, Source, builtin_text, find_sources
+from .corpus import Source, builtin_text, split_sources
 from .documents import Tally, read_text
+from .folders import TOKENS
 from .request import DataRequest
 from .textfile import format_suffix
 from .token_files import find_shard, holds_tokens
@@ -27,7 +28,7 @@ def _text_bytes(request: DataRequest) -> int:
     """Reads the first files. The rest are taken to be like those with the same ending."""
     total, budget = 0.0, MEASURED_BYTES
     ratios: dict[str, float] = {}
-    for index, source in enumerate(find_sources(request.data)[0]):
+    for index, source in enumerate(split_sources(request)[0]):
         ending = source.path.suffix.lower()
         if source.fetch:
             total += source.remote_bytes * _usual_ratio(source)
@@ -49,7 +50,10 @@ def _measure(source: Source, request: DataRequest) -> tuple[int, int]:
     """Bytes of text, and the bytes of the file that held them."""
     text, read = 0, [0]
     for block in read_text(source, request, Tally(), read.append):
-        text += len(block.removeprefix(END_OF_TEXT).encode(errors="replace"))
+        if isinstance(block, list):
+            text += len(block) * BYTES_PER_TOKEN
+        else:
+            text += len(block.removeprefix(END_OF_TEXT).encode(errors="replace"))
         if text > MEASURED_BYTES:
             return text, max(sum(read), 1)
     return text, source.path.stat().st_size

@@ -9,6 +9,7 @@ from ...text import corpus
 from ...text.corpus import NAMED_TEXTS as NAMED_TEXTS
 from ...text.corpus import Source as Source
 from ...text.corpus import builtin_text as builtin_text
+from ...text.folders import visible_files
 from ...text.tokenizer import END_OF_TEXT
 from ...text.wording import printable
 from ..errors import UserError
@@ -25,7 +26,7 @@ def find_sources(names: Sequence[str]) -> tuple[list[Source], list[str]]:
         if not (name and folder.is_dir()):
             sources += [source.fetched() for source in corpus.find_sources([name])[0]]
             continue
-        files = corpus.visible_files(folder)
+        files = visible_files(folder)
         found = [Source(file, printable(file), True) for file in files if _is_text(file)]
         if not found:
             raise UserError(

@@ -31,12 +31,12 @@ def load_corpus(names: Sequence[str], encoding: str | None, tokenizer: Tokenizer
     corpus = open_corpus(DataRequest(names, encoding), tokenizer)
     if not isinstance(corpus.tokens, TokenChain):
         return corpus
-    if len(corpus.tokens.shards) == 1 and corpus.tokens.shards[0].dtype == "<u2":
+    if len(corpus.tokens.shards) == 1 and corpus.tokens.shards[0].dtype == tokenizer.dtype:
         return replace(corpus, tokens=corpus.tokens.shards[0].map())
     with tempfile.TemporaryFile(dir=cache_folder("joined")) as file:  # the map outlives its name
         file.writelines(block.data for block in corpus.tokens.blocks())
         file.flush()
-        return replace(corpus, tokens=np.memmap(file, "<u2", mode="r"))
+        return replace(corpus, tokens=np.memmap(file, tokenizer.dtype, mode="r"))
 
 
 def first_release_corpus(request: DataRequest, tokenizer: Tokenizer) -> Corpus:
@@ -63,5 +63,5 @@ def first_release_corpus(request: DataRequest, tokenizer: Tokenizer) -> Corpus:
         notes.append(
             f"dropped Project Gutenberg's header and licence ({record['dropped']:,} characters)"
         )
-    tokens = np.memmap(path, "<u2", mode="r")[: request.max_tokens]
+    tokens = np.memmap(path, tokenizer.dtype, mode="r")[: request.max_tokens]
     return Corpus(tokens, record["sha256"], label, notes)
