@@ -47,6 +47,8 @@ WRAPPINGS = {
     "wrapped.json": json.dumps({"version": 3, "data": RECORDS}).encode(),
     "other-name.jsonl": lines({"id": f"a{i}", "Body": text} for i, text in enumerate(DOCUMENTS)),
     "only-prose.csv": sheet([["n", "day", "review"], *ROWS]),
+    "indexed.csv": sheet([["", "day", "review"], *ROWS]),
+    "numbered-fields.json": lines(dict(enumerate(row)) for row in ROWS),
     "a.csv": sheet([["id", "day", "text"], *ROWS]),
     "a.tsv": sheet([["id", "day", "text"], *ROWS], "\t"),
     "one-column.csv": sheet([["text"], *([text] for text in DOCUMENTS)]),
@@ -197,3 +199,9 @@ def test_a_named_field_is_used_or_refused():
         with pytest.raises(UserError, match="--text-field day names a field"):
             read(*names, text_field=["day"])
     assert "read all of a.txt" in " ".join(opened("a.json", "a.txt", text_field=["day"]).notes)
+
+
+@pytest.mark.parametrize("name", ["split.json", "columns.json", "index.json"])
+def test_a_whole_table_is_not_taken_for_one_line_of_records(name):
+    with pytest.raises(UserError, match=r"whole table.*ends in \.json"):
+        read(write("a.jsonl", WRAPPINGS[name]))

@@ -185,3 +185,9 @@ def test_lost_merges_are_not_taken_for_added_tokens(learnt):
     write("t/merges.txt", "\n".join(learnt.merges[:-5]))
     with pytest.raises(UserError, match="merges do not match"):
         load_tokenizer(str(Path("t")))
+
+
+def test_an_undeclared_end_of_text_token_still_parts_documents(learnt):
+    write("t/tokenizer.json", json.dumps(learnt.definition | {"added_tokens": []}))
+    assert load_tokenizer("t").encode(END_OF_TEXT).tolist() == [289]
+    assert load_tokenizer("t").fingerprint == learnt.fingerprint

@@ -103,8 +103,8 @@ def write_hf(folder: Path, cfg: ModelConfig, weights: State, tokenizer: Tokenize
 
 def _write_tokenizer(folder: Path, tokenizer: Tokenizer, context_length: int) -> None:
     definition, end = tokenizer.definition, tokenizer.spellings[tokenizer.end_of_text]
-    whole = library_tokenizer(definition).to_str()  # with every key that other readers expect
-    (folder / "tokenizer.json").write_bytes(whole.encode())
+    library = library_tokenizer(definition)  # it writes every key that other readers expect
+    (folder / "tokenizer.json").write_bytes(library.to_str().encode())
     config = {"eos_token": end} | tokenizer.config | {"model_max_length": context_length}
     config["added_tokens_decoder"] = {
         token["id"]: {key: value for key, value in token.items() if key != "id"}
@@ -112,7 +112,9 @@ def _write_tokenizer(folder: Path, tokenizer: Tokenizer, context_length: int) ->
     }
     # GPT2Tokenizer would put GPT-2's own rules in the place of those in tokenizer.json.
     config["tokenizer_class"] = "PreTrainedTokenizerFast"
-    if splitting_of(definition) == "gpt-2" and not normalizers_of(definition):
+    config.pop("auto_map", None)  # it names Python files that we do not copy
+    is_like_gpt2 = splitting_of(definition) == "gpt-2" and not normalizers_of(definition)
+    if is_like_gpt2 and not library.encode("").ids:  # nor does it put tokens around a text
         config = {"bos_token": end, "unk_token": end} | config
         config["tokenizer_class"] = "GPT2Tokenizer"
         _write_json(folder / "vocab.json", definition["model"]["vocab"])

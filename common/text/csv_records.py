@@ -24,7 +24,7 @@ def csv_records(
     lines = _lines(blocks, label)
     head = list(islice(lines, LINES_TO_JUDGE_BY))
     names = {folded(name) for name in wanted or fields.TEXT_NAMES}
-    dialect, header_row = _layout(head, suffix, names)
+    dialect, header_row = _layout(head, suffix, names, rules)
     reader = csv.reader(chain(head, lines), strict=True, **dialect)
     header: list[str] = []
     line = 1
@@ -66,7 +66,7 @@ def _merged_rows(row: list[str], delimiter: str) -> list[list[str]]:
     return rows if delimiter == "\t" or all(part[0].isdigit() for part in rows) else []
 
 
-def _layout(head: list[str], suffix: str, names: set[str]) -> tuple[dict, int]:
+def _layout(head: list[str], suffix: str, names: set[str], rules: int) -> tuple[dict, int]:
     """csv.Sniffer is misled by prose and by titles, so try each delimiter on the first rows."""
     trials = []
     for delimiter in dict.fromkeys(("\t" if suffix == ".tsv" else "") + DELIMITERS):
@@ -78,6 +78,8 @@ def _layout(head: list[str], suffix: str, names: set[str]) -> tuple[dict, int]:
         usual = max(widths, key=lambda width: (widths[width], width), default=0)
         named = [i for i, row in enumerate(rows[:20]) if names & set(map(folded, row))]
         full = [i for i, row in enumerate(rows) if _filled(row) >= usual]
+        if rules > 2 and full and rows[0][:1] == [""] and _filled(rows[0]) == usual - 1 > 0:
+            full.insert(0, 0)  # pandas gives the column of its index no name
         place = ([i for i in named if i in full] or named or full or [0])[0]
         header = rows[place] if rows else []
         if len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]):

@@ -81,7 +81,7 @@ def _documents(
         elif suffix == ".json" and request.reader > 2:
             records = json_table(blocks, label, request.text_field)
         elif suffix in (".json", ".jsonl", ".ndjson") or starts_with_record(head):
-            records = json_records(blocks, label)
+            records = json_records(blocks, label, refuse_table=request.reader > 2)
         else:
             yield without_gutenberg(blocks, tally.drop)
             return

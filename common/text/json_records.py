@@ -22,8 +22,14 @@ def starts_with_record(head: str) -> bool:
     return isinstance(first, dict) and isinstance(first.get("text"), str)
 
 
-def json_records(blocks: Iterator[str], label: str) -> Iterator[object]:
-    for value in _top_values(blocks, label):
+def json_records(blocks: Iterator[str], label: str, refuse_table: bool = False) -> Iterator[object]:
+    for number, value in enumerate(_top_values(blocks, label)):
+        is_checked = refuse_table and number == 0 and isinstance(value, dict)
+        if is_checked and (_split_rows(value) or _keyed_rows(value, set(), is_whole_file=False)):
+            raise UserError(
+                f"{label} holds a whole table, as pandas saves one without lines=True, and not a "
+                "record on each line. Give it a name that ends in .json."
+            )
         rows = _wrapped_rows(value)
         yield from [value] if rows is None else rows
 
@@ -67,9 +73,9 @@ def _split_rows(value: Any) -> list | None:
 def _keyed_rows(table: dict, names: set[str], is_whole_file: bool) -> list | None:
     """{row: record}, {column: {row: cell}} or {column: [cell, ...]}"""
     parts = list(table.values())
-    if parts and all(map(str.isdigit, table)):
-        is_transposed = isinstance(parts[0], dict) and all(map(str.isdigit, parts[0]))
-        if not is_transposed:
+    if parts and all(map(str.isdigit, table)):  # a record's own fields may be numbered too
+        is_record = isinstance(parts[0], dict) and not all(map(str.isdigit, parts[0]))
+        if is_record or (is_whole_file and not isinstance(parts[0], dict)):
             return parts
     if parts and all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts):
         labels = parts[0].keys()

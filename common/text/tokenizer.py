@@ -31,7 +31,7 @@ OFFLINE_ROUTES = (
     "Without a network, use --tokenizer bytes, or --tokenizer FOLDER with GPT-2's vocab.json "
     "and merges.txt in it. HF_ENDPOINT selects a mirror."
 )
-USUAL_END_TOKENS = ("</s>", "<|end_of_text|>", "<eos>", "[EOS]", "[SEP]")
+USUAL_END_TOKENS = ("</s>", "<|end_of_text|>", "<eos>", "[EOS]", "[SEP]", END_OF_TEXT)
 ROLES = ("bos", "eos", "pad")
 
 
@@ -63,7 +63,7 @@ class Tokenizer:
         added = self.definition.get("added_tokens", [])
         self.added = {token["content"]: vocab[token["content"]] for token in added}
         self.special = {t["content"]: vocab[t["content"]] for t in added if t["special"]}
-        ends = _end_tokens(vocab, self.config, self.generation)
+        ends = _end_tokens(vocab, self.definition, self.config, self.generation)
         self.end_of_text = ends[0]  # it goes between documents
         self.end_tokens = set(ends)  # any of these ends a sample
 
@@ -139,8 +139,10 @@ def _named_token(config: dict, role: str) -> str:
     return token["content"] if isinstance(token, dict) else token
 
 
-def _end_tokens(vocab: dict[str, int], config: dict, generation: dict) -> list[int]:
-    named = [vocab[name] for name in (END_OF_TEXT, _named_token(config, "eos")) if name in vocab]
+def _end_tokens(vocab: dict, definition: dict, config: dict, generation: dict) -> list[int]:
+    added = {token["content"] for token in definition.get("added_tokens", [])}
+    names = [*added & {END_OF_TEXT}, _named_token(config, "eos")]
+    named = [vocab[name] for name in names if name and name in vocab]
     listed = np.ravel(generation.get("eos_token_id", [])).tolist()
     return named + listed or [vocab[name] for name in USUAL_END_TOKENS if name in vocab][:1]
 
@@ -179,7 +181,7 @@ def find_tokenizer(name: str, fetch: Fetch) -> Tokenizer | None:
             config["chat_template"] = template
         vocab = _complete(definition, config)
         generation = _generation_settings(fetch, vocab)
-        if not _end_tokens(vocab, config, generation):
+        if not _end_tokens(vocab, definition, config, generation):
             vocab[END_OF_TEXT] = max(vocab.values()) + 1
             definition["added_tokens"].append(spec.added_token(END_OF_TEXT, vocab[END_OF_TEXT]))
         return Tokenizer(name, vocab, spec.merges_of(definition), definition, config, generation)
@@ -215,6 +217,8 @@ def _complete(definition: dict, config: dict) -> dict[str, int]:
     added = {token["content"]: token for token in definition.get("added_tokens") or []}
     for token, entry in config.pop("added_tokens_decoder", {}).items():
         added[entry["content"]] = spec.added_token(entry["content"], int(token)) | entry
+    if not added and END_OF_TEXT in (vocab := definition["model"]["vocab"]):
+        added[END_OF_TEXT] = spec.added_token(END_OF_TEXT, vocab[END_OF_TEXT])
     for name in added.keys() & {_named_token(config, role) for role in ROLES}:
         added[name]["special"] = True
     definition["added_tokens"] = sorted(added.values(), key=lambda token: token["id"])

@@ -95,10 +95,11 @@ def suits_tiktoken(definition: dict, vocab: dict[str, int]) -> bool:
         return False
     merges, added = merges_of(definition), definition.get("added_tokens", [])
     ordinary = ordinary_spellings(merges)
-    whole = {token["content"] for token in added} | {END_OF_TEXT}
+    whole = {token["content"] for token in added}
     made = [vocab.get(merge.replace(" ", ""), -1) for merge in merges]
     return (
         sorted(vocab.values()) == list(range(len(vocab)))
+        and END_OF_TEXT in whole
         and vocab.keys() == ordinary | whole
         and ordinary.isdisjoint(whole)
         and made == sorted(made)  # tiktoken merges in the order of the ids
