@@ -205,3 +205,10 @@ def test_a_named_field_is_used_or_refused():
 def test_a_whole_table_is_not_taken_for_one_line_of_records(name):
     with pytest.raises(UserError, match=r"whole table.*ends in \.json"):
         read(write("a.jsonl", WRAPPINGS[name]))
+
+
+def test_a_table_with_a_missing_cell_is_still_a_table():
+    by_column = {"label": {"0": "sea"}, "text": {"0": "One.", "1": "Two."}}
+    by_row = {"columns": ["text", "label"], "data": [["One.", "sea"], ["Two."]]}
+    for layout in (by_column, by_row):
+        assert read(write("a.json", json.dumps(layout))) == "One.<EOT>Two."

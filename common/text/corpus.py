@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 from ..support.errors import UserError
@@ -119,7 +120,8 @@ def _matches(pattern: Path, notes: list[str]) -> list[str]:
     found = sorted(set(map(Path, glob.glob(str(pattern), recursive=True))))  # noqa: PTH207
     if "**" in pattern.parts:  # it matches the files in a folder as well as the folder
         found = [path for path in found if not path.is_dir()]
-    return [str(path) for path in without_own_output(found, Path(pattern.anchor), notes)]
+    top = Path(*takewhile(lambda part: part == glob.escape(part), pattern.parts))
+    return [str(path) for path in without_own_output(found, top, notes)]
 
 
 def _folder_sources(

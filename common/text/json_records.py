@@ -64,7 +64,7 @@ def _split_rows(value: Any) -> list | None:
     try:
         names = [str(name) for name in value["columns"]]
         if all(isinstance(row, list) for row in value["data"]):
-            return [dict(zip(names, row, strict=True)) for row in value["data"]]
+            return [dict(zip(names, row, strict=False)) for row in value["data"]]
     except (KeyError, TypeError, ValueError):
         pass
     return None
@@ -77,14 +77,16 @@ def _keyed_rows(table: dict, names: set[str], is_whole_file: bool) -> list | Non
         is_record = isinstance(parts[0], dict) and not all(map(str.isdigit, parts[0]))
         if is_record or (is_whole_file and not isinstance(parts[0], dict)):
             return parts
-    if parts and all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts):
-        labels = parts[0].keys()
+    if parts and all(isinstance(part, dict) for part in parts):
+        labels = dict.fromkeys(chain(*parts))
+        is_numbered = all(map(str.isdigit, labels))
+        if not is_numbered and not (is_whole_file and labels.keys() == parts[0].keys()):
+            return None
         # Without a name to go by, a table is taken to have more rows than columns.
         is_long = len(labels) > len(table) and not _named(labels, names)
-        is_by_column = _named(table, names) or is_long
-        if all(map(str.isdigit, labels)) or (is_whole_file and is_by_column):
-            return [{name: table[name][label] for name in table} for label in labels]
-        return parts if is_whole_file else None
+        if is_numbered or is_long or _named(table, names):
+            return [{name: table[name].get(label) for name in table} for label in labels]
+        return parts
     are_columns = all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts)
     # One conversation, or one row of ids, is a single record and not a column.
     if is_whole_file and are_columns and any(p and isinstance(p[0], str | list) for p in parts):
