@@ -64,11 +64,11 @@ def test_added_words_end_tokens_and_the_chat_template_survive_training(normalize
     assert gguf_value("a.gguf", "tokenizer.chat_template") == TEMPLATE
 
 
-@pytest.fixture
-def learnt_run():
+@pytest.fixture(params=["gpt2", "qwen3"])
+def learnt_run(request):
     text = "".join(prose(language, 600) for language in ("hindi", "tamil", "thai"))
     flags = ["--data", write("a.txt", text), "--vocab-size", 500, "--out", "run"]
-    call(TUNED, *TINY, *SHAPE, *flags).ok()
+    call(TUNED, *TINY, *SHAPE, *flags, "--arch", request.param).ok()
     return text[::-1][:200] + text[::40] + text[:99] + text[-99:] + " It's 2024!\n\n"
 
 
@@ -77,6 +77,7 @@ def test_a_learnt_tokenizer_has_the_same_ids_in_transformers(learnt_run):
     ids = saved("run").tokenizer.encode(learnt_run).tolist()
     assert AutoTokenizer.from_pretrained("hf")(learnt_run).input_ids == ids
     assert load_pretrained("hf").tokenizer.encode(learnt_run).tolist() == ids
+    assert len(tokenizers.Tokenizer.from_file("hf/tokenizer.json").encode(" नहीं").ids) == 1
 
 
 @pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="llama.cpp is not on the PATH")
