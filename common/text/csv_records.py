@@ -17,14 +17,14 @@ LINES_TO_JUDGE_BY = 200
 
 
 def csv_records(
-    blocks: Iterable[str], label: str, suffix: str, wanted: Sequence[str]
+    blocks: Iterable[str], label: str, suffix: str, wanted: Sequence[str], rules: int = 3
 ) -> Iterator[dict | None]:
     """None stands for a row that is no record: a title, or the header once more."""
     csv.field_size_limit(max(csv.field_size_limit(), fields.MAX_RECORD_CHARS))
     lines = _lines(blocks, label)
     head = list(islice(lines, LINES_TO_JUDGE_BY))
     names = {folded(name) for name in wanted or fields.TEXT_NAMES}
-    dialect, header_row = _layout(head, suffix, names)
+    dialect, header_row = _layout(head, suffix, names, rules)
     reader = csv.reader(chain(head, lines), strict=True, **dialect)
     header: list[str] = []
     line = 1
@@ -39,6 +39,8 @@ def csv_records(
                     f"{label}, line {line:,}, has {len(row)} cells under a header of {len(header)}."
                     f" Put quotation marks around a text that holds {dialect['delimiter']!r}."
                 )
+            elif rules > 2 and (merged := _merged_rows(row, dialect["delimiter"])):
+                yield from (dict(zip(header, cells, strict=False)) for cells in merged)
             elif _is_filled(row):
                 yield {name: cell for name, cell in zip(header, row, strict=False) if name}
             line = reader.line_num + 1
@@ -51,7 +53,20 @@ def csv_records(
         ) from None
 
 
-def _layout(head: list[str], suffix: str, names: set[str]) -> tuple[dict, int]:
+def _merged_rows(row: list[str], delimiter: str) -> list[list[str]]:
+    """A stray quotation mark makes one cell of everything up to the next. Gives those rows back."""
+    spanning = [place for place, cell in enumerate(row) if "\n" in cell]
+    if len(spanning) != 1 or len(row) < 2:
+        return []
+    cells = [f'"{cell}"' if place in spanning else cell for place, cell in enumerate(row)]
+    rows = [line.split(delimiter) for line in delimiter.join(cells).split("\n") if line]
+    if not all(len(part) == len(row) and part[0].strip() for part in rows):
+        return []
+    # Lines of real text do not have a row's number of tabs, but they may have its commas.
+    return rows if delimiter == "\t" or all(part[0].isdigit() for part in rows) else []
+
+
+def _layout(head: list[str], suffix: str, names: set[str], rules: int) -> tuple[dict, int]:
     """csv.Sniffer is misled by prose and by titles, so try each delimiter on the first rows."""
     trials = []
     for delimiter in dict.fromkeys(("\t" if suffix == ".tsv" else "") + DELIMITERS):
@@ -63,6 +78,8 @@ def _layout(head: list[str], suffix: str, names: set[str]) -> tuple[dict, int]:
         usual = max(widths, key=lambda width: (widths[width], width), default=0)
         named = [i for i, row in enumerate(rows[:20]) if names & set(map(folded, row))]
         full = [i for i, row in enumerate(rows) if _filled(row) >= usual]
+        if rules > 2 and full and rows[0][:1] == [""] and _filled(rows[0]) == usual - 1 > 0:
+            full.insert(0, 0)  # pandas gives the column of its index no name
         place = ([i for i in named if i in full] or named or full or [0])[0]
         header = rows[place] if rows else []
         if len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]):
