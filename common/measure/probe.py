@@ -101,7 +101,7 @@ def check_long_matmuls(precision: Precision, device: torch.device) -> None:
         a, b = torch.randint(-2, 3, (2, 33, length), generator=generator).float()
         left = a.to(device, dtype)[:32]
         right = b.T.repeat(2, 1).to(device, dtype)[:length]
-        exact = a[:32] @ b.T
+        exact = a[:32, :25_000] @ b.T[:25_000] + a[:32, 25_000:] @ b.T[25_000:]  # two short sums
         for product in (left @ right, left.T.contiguous().T @ right):
             error = float((product.cpu().float() - exact).norm() / exact.norm())
             if not error < 4 * torch.finfo(dtype).eps:
