@@ -7,15 +7,15 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
+from common.display.plot import new_axes, save_chart
 from common.distributed import one_process
+from common.flags.parser import parse_options
 from common.formats.architectures import initial_model
 from common.kernels.apply import apply_speedups
 from common.measure.evaluate import evaluate
 from common.optim import build_optimizer, learning_rate
+from common.planning.plan import plan_run
 from common.precision import choose_precision, detect_hardware
-from common.run.options import parse_options
-from common.run.plan import plan_run
-from common.run.plot import new_axes, save_chart
 from common.support.errors import UserError
 
 from .launch import TUNED, progress, table, train

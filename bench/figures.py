@@ -3,9 +3,9 @@
 import torch
 
 from common.config import PRESETS, ModelConfig, Speedups
+from common.display.plot import new_axes, new_panels, save_chart
 from common.kernels.apply import apply_speedups
 from common.model import GPTModel
-from common.run.plot import new_axes, new_panels, save_chart
 
 from .launch import ROOT
 from .live_tensors import LiveTensors

@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 
 from common.config import PRESETS, Speedups
+from common.display.plot import new_axes, save_chart
+from common.flags.options import flag
 from common.measure.memory import gigabytes, total_bytes
+from common.planning.speedups import COMPILE_FROM_FLOPS, default_speedups, why_not
 from common.precision import Hardware, PrecisionError, choose_precision
-from common.run.options import flag
-from common.run.plot import new_axes, save_chart
-from common.run.speedups import COMPILE_FROM_FLOPS, default_speedups, why_not
 from common.support.errors import UserError
 from common.support.storage import write_text
 

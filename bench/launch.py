@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from common.commands.launcher import local_launch
 from common.formats.metrics import read_metrics, read_summary
-from common.run.launcher import local_launch
 from common.support.errors import UserError
 from common.support.table import table
 

@@ -3,8 +3,8 @@
 import json
 from argparse import Namespace
 
+from common.display.plot import new_axes, save_chart
 from common.precision import Hardware
-from common.run.plot import new_axes, save_chart
 from common.support.storage import write_text
 
 from .ladder import Flags, as_words, find_rung

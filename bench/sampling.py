@@ -2,10 +2,10 @@
 
 import torch
 
+from common.commands.inference import open_model
 from common.generate import Sampling, generate_tokens
 from common.measure.timing import now
 from common.precision import Precision
-from common.run.inference import open_model
 from common.support.errors import UserError
 
 from .launch import Timings, table

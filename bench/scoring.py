@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from common.commands.inference import open_model
 from common.distributed import World
 from common.measure.tasks import Example, Task, load_task, score_task
 from common.measure.timing import now
 from common.precision import Precision
-from common.run.inference import open_model
 
 from .launch import table
 

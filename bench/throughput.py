@@ -14,8 +14,8 @@ from common.config import PRESETS, ModelConfig
 from common.measure.flops import flops_per_token, known_peak
 from common.measure.memory import gigabytes
 from common.measure.probe import matmul_in, matmul_rate
+from common.planning.speedups import COMPILE_FROM_FLOPS, default_speedups
 from common.precision import Precision
-from common.run.speedups import COMPILE_FROM_FLOPS, default_speedups
 from common.support.errors import UserError
 from common.support.storage import cache_folder, write_text
 from common.text.tokenizer import load_tokenizer

@@ -7,32 +7,33 @@ True fp32, the hand-written layers of common/model.py, PyTorch's default initial
 """
 
 import sys
-from argparse import Namespace
 from pathlib import Path
 
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from common.data import with_divisors
 from common.distributed import World, one_process
+from common.flags.options import Options
+from common.flags.parser import parse_options
 from common.formats.architectures import initial_model
 from common.optim import clip_gradients
+from common.planning.plan import plan_run
 from common.precision import choose_precision, detect_hardware
-from common.run.options import parse_options
-from common.run.plan import plan_run
 from common.run.runlog import Run
 from common.support.errors import clear_errors
 
 
-def train(args: Namespace, world: World) -> Path:
+def train(options: Options, world: World) -> Path:
     device = world.device
     precision = choose_precision(detect_hardware(device), "fp32")
     precision.apply()  # TF32 off
 
-    plan = plan_run(args, precision, world)  # defaults, tokens, the run folder, any checkpoint
+    plan = plan_run(options, precision, world)  # settings, tokens, the run's folder, a checkpoint
     cfg, data = plan.cfg, plan.data
 
-    model = initial_model(cfg, plan.weights)  # the plain GPTModel
+    model = initial_model(cfg, plan.weights, plan.edit)  # the plain GPTModel, and any --edit
     model.to(device)
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=cfg.lr, weight_decay=cfg.weight_decay)
@@ -43,10 +44,10 @@ def train(args: Namespace, world: World) -> Path:
             torch.manual_seed(cfg.dropout_seed(step, world.rank))
 
             # One pass if the batch fits in memory. If not, its parts' gradients add up.
-            micro_batches = data.micro_batches(step)
+            micro_batches = with_divisors(data.micro_batches(step), world)
             step_loss = torch.zeros((), device=device)
-            for inputs, targets in micro_batches:  # each (micro_batch_size, context_length)
-                loss = model(inputs, targets) / len(micro_batches)
+            for inputs, targets, divisor in micro_batches:  # (micro_batch_size, context_length)
+                loss = model(inputs, targets) / divisor
                 loss.backward()
                 step_loss += loss.detach()
 
@@ -60,9 +61,9 @@ def train(args: Namespace, world: World) -> Path:
 
 def main() -> None:
     with clear_errors():
-        args = parse_options("orig")
-        with one_process(args.device) as world:
-            train(args, world)
+        options = parse_options("orig")
+        with one_process(options.device) as world:
+            train(options, world)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@
 """
 
 import sys
-from argparse import Namespace
 from pathlib import Path
 
 import torch
@@ -14,37 +13,39 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from common import faster
+from common.data import with_divisors
 from common.distributed import World, one_process
+from common.flags.options import Options
+from common.flags.parser import parse_options
 from common.formats.architectures import initial_model
 from common.fp8 import convert_to_fp8
 from common.kernels.allocator import return_freed_memory, reuse_freed_memory
 from common.kernels.apply import use_tuned_kernels
 from common.kernels.cuda_graphs import CudaGraphs
 from common.optim import build_optimizer, clip_gradients, learning_rate
+from common.planning.plan import plan_run
+from common.planning.resume import with_recorded_flags
+from common.planning.speedups import reuses_memory
 from common.precision import choose_precision, detect_hardware
-from common.run.options import parse_options
-from common.run.plan import plan_run
-from common.run.resume import with_recorded_flags
 from common.run.runlog import Run
-from common.run.speedups import reuses_memory
 from common.support.errors import clear_errors
 
 
-def train(args: Namespace, world: World) -> Path:
+def train(options: Options, world: World) -> Path:
     device = world.device
     hardware = detect_hardware(device)
-    args = with_recorded_flags(args, hardware)  # a resumed run keeps its precision and speed-ups
-    precision = choose_precision(hardware, args.precision)
+    options = with_recorded_flags(options, hardware)  # a resumed run keeps its precision
+    precision = choose_precision(hardware, options.precision)
     precision.apply()  # TF32, where the card has it
-    if reuses_memory(args, precision):
+    if reuses_memory(options, precision):
         reuse_freed_memory()  # a CPU's allocator keeps what one step frees for the next
-    elif device.type == "cpu" and args.activation_checkpointing:
+    elif device.type == "cpu" and options.activation_checkpointing:
         return_freed_memory()  # or what is dropped would stay in the process, as holes
 
-    plan = plan_run(args, precision, world)  # defaults, tokens, the run folder, any checkpoint
+    plan = plan_run(options, precision, world)  # settings, tokens, the run's folder, a checkpoint
     cfg, data = plan.cfg, plan.data
 
-    model = initial_model(cfg, plan.weights)  # the plain GPTModel
+    model = initial_model(cfg, plan.weights, plan.edit)  # the plain GPTModel, and any --edit
     on = cfg.speedups  # those that act on this device, unless a flag says otherwise
     if on.mask_on_the_fly:
         faster.make_masks_on_the_fly(model)
@@ -81,11 +82,11 @@ def train(args: Namespace, world: World) -> Path:
                 group["lr"] = learning_rate(step, cfg)
 
             # One pass if the batch fits in memory. If not, its parts' gradients add up.
-            micro_batches = data.micro_batches(step)
+            micro_batches = with_divisors(data.micro_batches(step), world)
             step_loss = torch.zeros((), device=device)
-            for inputs, targets in micro_batches:  # each (micro_batch_size, context_length)
+            for inputs, targets, divisor in micro_batches:  # (micro_batch_size, context_length)
                 with autocast:
-                    loss = forward(inputs, targets) / len(micro_batches)
+                    loss = forward(inputs, targets) / divisor
                 scaler.scale(loss).backward()
                 step_loss += loss.detach()  # no .item(): that would wait for the GPU
 
@@ -101,9 +102,9 @@ def train(args: Namespace, world: World) -> Path:
 
 def main() -> None:
     with clear_errors():
-        args = parse_options("train")
-        with one_process(args.device) as world:
-            train(args, world)
+        options = parse_options("train")
+        with one_process(options.device) as world:
+            train(options, world)
 
 
 if __name__ == "__main__":

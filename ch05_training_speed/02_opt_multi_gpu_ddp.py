@@ -6,7 +6,6 @@
 """
 
 import sys
-from argparse import Namespace
 from contextlib import nullcontext  # DDP
 from pathlib import Path
 from typing import Any  # DDP
@@ -17,37 +16,39 @@ from torch.nn.parallel import DistributedDataParallel  # DDP
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from common import faster
+from common.data import with_divisors
 from common.distributed import World, process_group  # DDP
-from common.formats.architectures import initial_model
+from common.flags.options import Options
+from common.flags.parser import parse_options
+from common.formats.architectures import initial_model, is_edited  # DDP
 from common.fp8 import convert_to_fp8
 from common.kernels.allocator import return_freed_memory, reuse_freed_memory
 from common.kernels.apply import use_tuned_kernels
 from common.kernels.sharded_muon import share_out_muon  # DDP
 from common.optim import build_optimizer, clip_gradients, learning_rate
+from common.planning.plan import plan_run
+from common.planning.resume import with_recorded_flags
+from common.planning.speedups import reuses_memory
 from common.precision import choose_precision, detect_hardware
-from common.run.options import parse_options
-from common.run.plan import plan_run
-from common.run.resume import with_recorded_flags
 from common.run.runlog import Run
-from common.run.speedups import reuses_memory
 from common.support.errors import clear_errors
 
 
-def train(args: Namespace, world: World) -> Path:
+def train(options: Options, world: World) -> Path:
     device = world.device
     hardware = detect_hardware(device)
-    args = with_recorded_flags(args, hardware)  # a resumed run keeps its precision and speed-ups
-    precision = choose_precision(hardware, args.precision)
+    options = with_recorded_flags(options, hardware)  # a resumed run keeps its precision
+    precision = choose_precision(hardware, options.precision)
     precision.apply()  # TF32, where the card has it
-    if reuses_memory(args, precision):
+    if reuses_memory(options, precision):
         reuse_freed_memory()  # a CPU's allocator keeps what one step frees for the next
-    elif device.type == "cpu" and args.activation_checkpointing:
+    elif device.type == "cpu" and options.activation_checkpointing:
         return_freed_memory()  # or what is dropped would stay in the process, as holes
 
-    plan = plan_run(args, precision, world)  # defaults, tokens, the run folder, any checkpoint
+    plan = plan_run(options, precision, world)  # settings, tokens, the run's folder, a checkpoint
     cfg, data = plan.cfg, plan.data
 
-    model = initial_model(cfg, plan.weights)  # the plain GPTModel
+    model = initial_model(cfg, plan.weights, plan.edit)  # the plain GPTModel, and any --edit
     on = cfg.speedups  # those that act on this device, unless a flag says otherwise
     if on.mask_on_the_fly:
         faster.make_masks_on_the_fly(model)
@@ -76,7 +77,9 @@ def train(args: Namespace, world: World) -> Path:
     # Training goes through `forward`. The plain `model` is what is evaluated and saved.
     # DDP: averages each bucket of gradients over the ranks while backward computes the next.
     alone = device.type == "mps"  # DDP cannot run there
-    wrapped: Any = model if alone else DistributedDataParallel(model, gradient_as_bucket_view=True)
+    # An edit may leave a parameter out of some steps, and DDP must then not wait for its gradient.
+    ddp: dict = {"gradient_as_bucket_view": True, "find_unused_parameters": is_edited(model)}
+    wrapped: Any = model if alone else DistributedDataParallel(model, **ddp)
     forward = torch.compile(wrapped, dynamic=False) if on.compile else wrapped
 
     with Run(plan, model, optimizer, scaler) as run:
@@ -87,14 +90,14 @@ def train(args: Namespace, world: World) -> Path:
                 group["lr"] = learning_rate(step, cfg)
 
             # One pass if the batch fits in memory. If not, its parts' gradients add up.
-            micro_batches = data.micro_batches(step)
+            micro_batches = with_divisors(data.micro_batches(step), world)
             step_loss = torch.zeros((), device=device)
-            for number, (inputs, targets) in enumerate(micro_batches, start=1):
+            for number, (inputs, targets, divisor) in enumerate(micro_batches, start=1):
                 # DDP: communicate on the last pass only. no_sync must cover forward too.
                 is_last = number == len(micro_batches)
                 with nullcontext() if is_last or alone else wrapped.no_sync():
                     with autocast:
-                        loss = forward(inputs, targets) / len(micro_batches)
+                        loss = forward(inputs, targets) / divisor
                     scaler.scale(loss).backward()
                 step_loss += loss.detach()  # no .item(): that would wait for the GPU
 
@@ -111,9 +114,9 @@ def train(args: Namespace, world: World) -> Path:
 
 def main() -> None:
     with clear_errors():
-        args = parse_options("ddp")  # DDP: join the ranks that torchrun started
-        with process_group(args.device, args.rank_timeout) as world:
-            train(args, world)
+        options = parse_options("ddp")  # DDP: join the ranks that torchrun started
+        with process_group(options.device, options.rank_timeout) as world:
+            train(options, world)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@
 """
 
 import sys
-from argparse import Namespace
 from pathlib import Path
 
 import torch
@@ -16,37 +15,40 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from common import faster
+from common.data import with_divisors
 from common.distributed import World, process_group  # FSDP
+from common.flags.options import Options
+from common.flags.parser import parse_options
 from common.formats.architectures import initial_model
 from common.fp8 import convert_to_fp8
 from common.kernels.allocator import return_freed_memory, reuse_freed_memory
 from common.kernels.apply import use_tuned_kernels
 from common.kernels.sharded_muon import share_out_muon  # FSDP
 from common.optim import build_optimizer, clip_gradients, learning_rate
+from common.planning.plan import plan_run
+from common.planning.resume import with_recorded_flags
+from common.planning.speedups import reuses_memory
 from common.precision import choose_precision, detect_hardware
-from common.run.options import parse_options
-from common.run.plan import plan_run
-from common.run.resume import with_recorded_flags
 from common.run.runlog import Run
-from common.run.speedups import reuses_memory
 from common.support.errors import clear_errors
+from common.support.swaps import why_edited  # FSDP
 
 
-def train(args: Namespace, world: World) -> Path:
+def train(options: Options, world: World) -> Path:
     device = world.device
     hardware = detect_hardware(device)
-    args = with_recorded_flags(args, hardware)  # a resumed run keeps its precision and speed-ups
-    precision = choose_precision(hardware, args.precision)
+    options = with_recorded_flags(options, hardware)  # a resumed run keeps its precision
+    precision = choose_precision(hardware, options.precision)
     precision.apply()  # TF32, where the card has it
-    if reuses_memory(args, precision):
+    if reuses_memory(options, precision):
         reuse_freed_memory()  # a CPU's allocator keeps what one step frees for the next
     elif device.type == "cpu":
         return_freed_memory()  # FSDP: or the weights that a rank drops would stay in its heap
 
-    plan = plan_run(args, precision, world)  # defaults, tokens, the run folder, any checkpoint
+    plan = plan_run(options, precision, world)  # settings, tokens, the run's folder, a checkpoint
     cfg, data = plan.cfg, plan.data
 
-    model = initial_model(cfg, plan.weights)  # the plain GPTModel
+    model = initial_model(cfg, plan.weights, plan.edit)  # the plain GPTModel, and any --edit
     on = cfg.speedups  # those that act on this device, unless a flag says otherwise
     if on.mask_on_the_fly:
         faster.make_masks_on_the_fly(model)
@@ -68,13 +70,15 @@ def train(args: Namespace, world: World) -> Path:
     # FSDP: each rank moves its rows of each weight to its device. A unit's weights are gathered
     # just before they are used, in forward and again in backward, and dropped afterwards.
     mesh = init_device_mesh(device.type, (world.size,))
+    stock = not why_edited(model)  # an edit may need fp32 weights, or the embedding at any time
     # A block's weights travel in the compute dtype, which in 16 bits halves what is sent.
-    in_transit = MixedPrecisionPolicy(precision.dtype, torch.float32, cast_forward_inputs=False)
+    travel_as = precision.dtype if stock else torch.float32
+    policy = MixedPrecisionPolicy(travel_as, torch.float32, cast_forward_inputs=False)
     for block in model.trf_blocks:
         if on.compile:  # one block at a time, because the gathering happens between the blocks
             block.forward = torch.compile(block.forward, dynamic=False)
-        fully_shard(block, mesh=mesh, mp_policy=in_transit)
-    if not cfg.model.tie_head:
+        fully_shard(block, mesh=mesh, mp_policy=policy)
+    if stock and not cfg.model.tie_head:
         fully_shard(model.tok_emb, mesh=mesh)
     fully_shard(model, mesh=mesh)  # what is left, out_head above all
 
@@ -94,11 +98,11 @@ def train(args: Namespace, world: World) -> Path:
                 group["lr"] = learning_rate(step, cfg)
 
             # One pass if the batch fits in memory. If not, its parts' gradients add up.
-            micro_batches = data.micro_batches(step)
+            micro_batches = with_divisors(data.micro_batches(step), world)
             step_loss = torch.zeros((), device=device)
-            for inputs, targets in micro_batches:  # each (micro_batch_size, context_length)
+            for inputs, targets, divisor in micro_batches:  # (micro_batch_size, context_length)
                 with autocast:
-                    loss = forward(inputs, targets) / len(micro_batches)
+                    loss = forward(inputs, targets) / divisor
                 scaler.scale(loss).backward()
                 step_loss += loss.detach()  # no .item(): that would wait for the GPU
 
@@ -114,9 +118,9 @@ def train(args: Namespace, world: World) -> Path:
 
 def main() -> None:
     with clear_errors():
-        args = parse_options("fsdp")  # FSDP: join the ranks that torchrun started
-        with process_group(args.device, args.rank_timeout) as world:
-            train(args, world)
+        options = parse_options("fsdp")  # FSDP: join the ranks that torchrun started
+        with process_group(options.device, options.rank_timeout) as world:
+            train(options, world)
 
 
 if __name__ == "__main__":

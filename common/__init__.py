@@ -2,8 +2,8 @@
 
 import sys
 
-from .support.released import Finder
+from .compat import OldPaths
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
-sys.meta_path.insert(0, Finder())  # keeps the first release's import paths working
+sys.meta_path.append(OldPaths())  # asked last, so only about modules that no longer exist

@@ -118,7 +118,7 @@ class RunConfig:
     val_data: list[str] = field(default_factory=list)
     val_tokens: int | None = None
     max_tokens: int | None = None
-    reader: int = 2  # the version of the rules by which files became tokens
+    reader: int = 3  # the version of the rules by which files became tokens
     vocab_size: int | None = None  # asked for, if the tokenizer was learnt from the text
     minutes: float | None = None  # that `steps` was chosen to fill
     target_loss: float | None = None

@@ -2,6 +2,7 @@
 rank can find its own slice without asking the others."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,9 +10,28 @@ from torch import Tensor
 
 from .config import RunConfig
 from .distributed import World
+from .loss import IGNORED
+from .support.old_names import old_names
 from .text.dataset import Dataset, Tokens
 
 Batch = tuple[Tensor, Tensor]  # inputs and targets, each (micro_batch_size, context_length)
+
+
+def with_divisors(micro_batches: list[Batch], world: World) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """Each micro-batch, with the number by which to divide its mean loss.
+
+    A step's loss is the sum over its counted tokens, divided by their number. If all tokens count,
+    each divisor is just the number of micro-batches. If some targets are masked with -100, a
+    micro-batch with fewer counted tokens must weigh less, on whichever rank it is.
+    """
+    counts = torch.stack([(targets != IGNORED).sum() for _, targets in micro_batches])
+    in_the_step = world.sum_on_device(counts.sum()).clamp(min=1)
+    divisors = in_the_step / (counts * world.size)  # DDP and FSDP divide by the ranks themselves
+    # With no counted token, the mean would be 0 / 0. So count them all, and divide by infinity.
+    return [
+        (inputs, targets * (count > 0), divisor)
+        for (inputs, targets), count, divisor in zip(micro_batches, counts, divisors, strict=True)
+    ]
 
 
 def count_windows(tokens: Tokens, context_length: int) -> int:
@@ -26,8 +46,17 @@ def read_windows(tokens: Tokens, starts: np.ndarray, length: int) -> Tensor:
 class TrainingData:
     """Cuts the text into windows, and goes through them in a new order in each epoch."""
 
-    def __init__(self, dataset: Dataset, cfg: RunConfig, world: World) -> None:
-        self.dataset, self.cfg, self.world = dataset, cfg, world
+    def __init__(
+        self, corpus: Any = None, cfg: Any = None, world: Any = None, dataset: Any = None
+    ) -> None:
+        """Give a Dataset, a RunConfig and a World. The other forms are for earlier releases."""
+        if not (isinstance(corpus, Dataset) and isinstance(cfg, RunConfig)):
+            corpus, cfg = __getattr__("from_first_release")(corpus or dataset, cfg)
+        self.dataset: Dataset = corpus
+        self.cfg: RunConfig = cfg
+        self.world: World = world
+        self.micro_batch_size = self.cfg.micro_batch_size  # the warm-up may have to lower it
+        dataset = self.dataset
         self.corpus, self.train, self.validation = dataset.corpus, dataset.train, dataset.validation
         self.windows = count_windows(self.train, cfg.context_length)
         self._epoch = -1
@@ -35,6 +64,7 @@ class TrainingData:
     def micro_batches(self, step: int) -> list[Batch]:
         """This rank's slice of the step's batch, on the device, cut into forward passes."""
         cfg, share = self.cfg, self.cfg.batch_size // self.world.size
+        # The run's sequences are numbered from 0. Each step takes the next batch_size of them.
         first = (step - 1) * cfg.batch_size + self.world.rank * share
         starts = np.array([self._start(draw) for draw in range(first, first + share)])
         rows = read_windows(self.train, starts, cfg.context_length)
@@ -42,7 +72,7 @@ class TrainingData:
         if cfg.speedups.pin_memory:  # from pinned memory, the GPU copies while Python goes on
             pair = pair.pin_memory()
         inputs, targets = pair.to(self.world.device, non_blocking=cfg.speedups.pin_memory)
-        size = cfg.micro_batch_size
+        size = self.micro_batch_size
         return list(zip(inputs.split(size), targets.split(size), strict=True))
 
     def _start(self, draw: int) -> int:
@@ -71,3 +101,6 @@ class TrainingData:
             self._order = random.permutation(self.windows)
         # With a new offset, the model meets the same text in new windows: harder to memorise.
         self._offset = random.randint(self.cfg.context_length) if self.cfg.shift_windows else 0
+
+
+__getattr__ = old_names("data")

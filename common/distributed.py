@@ -33,7 +33,10 @@ class World:
 
     def sum(self, values: Tensor) -> Tensor:
         """Over all ranks, on the CPU. For a tensor that is there already, no GPU has to wait."""
-        values = values.cpu()
+        return self.sum_on_device(values.cpu())
+
+    def sum_on_device(self, values: Tensor) -> Tensor:
+        """Over all ranks, in place. The result stays on the GPU, so Python does not wait for it."""
         if self.size > 1:
             dist.all_reduce(values)
         return values

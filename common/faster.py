@@ -1,16 +1,16 @@
 """The speed-ups of the model. Each is a function that changes a plain model in place.
 
-Most replace one method of one kind of layer with another that computes the same thing. The
-weights keep their names, so a checkpoint does not depend on which were applied. Apply them while
-the model is on the CPU.
+Most replace one method of one kind of layer with another that computes the same thing. They do so
+only where that method is stock, which means as we shipped it. If you have edited a layer, your
+version keeps running, and the run's report names the speed-up that was left off there.
+
+The weights keep their names, so a checkpoint does not depend on which speed-ups were applied.
 """
 
-import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from types import MethodType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,11 +18,27 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from .fp8 import Float8Linear
 from .loss import chunked_cross_entropy
-from .model import GELU, FeedForward, GPTModel, MultiHeadAttention, TransformerBlock, future
-from .qwen3 import at_least_fp32
+from .model import (
+    GELU,
+    FeedForward,
+    GPTModel,
+    LayerNorm,
+    MultiHeadAttention,
+    TransformerBlock,
+    future,
+)
+from .qwen3 import RMSNorm, at_least_fp32
+from .support.old_names import old_names
+from .support.swaps import (
+    note_left_off,
+    replace_method,
+    why_edited,
+    why_not_stock,
+    why_parts_differ,
+)
 
-Layer = TypeVar("Layer", bound=nn.Module)
 VOCAB_MULTIPLE = 64
 # cuDNN's attention makes a slow plan for each new shape, and in sampling every call has a new one.
 FOR_ANY_SHAPE = [
@@ -35,28 +51,31 @@ FOR_ANY_SHAPE = [
 
 def make_masks_on_the_fly(model: nn.Module) -> None:
     """Every layer stores the same n x n mask, which takes next to no time to make again."""
-    for attention in layers(model, MultiHeadAttention):
-        swap(attention, "causal_mask", fresh_mask, 1024, None)
-        attention.mask = future(0)
+    replace_method(
+        model, MultiHeadAttention, "causal_mask", fresh_mask, "mask_on_the_fly", unless=odd_mask
+    )
 
 
 def fresh_mask(attention: MultiHeadAttention, n: int, device: torch.device) -> Tensor:
     return future(n, device)
 
 
+def odd_mask(attention: MultiHeadAttention) -> str:
+    mask = attention.mask
+    is_causal = mask.numel() == 0 or torch.equal(mask, future(len(mask), mask.device))
+    return "" if is_causal else "its mask was edited"
+
+
 def use_native_layers(model: nn.Module) -> None:
     """Each operator of a hand-written layer reads a whole tensor and writes a new one, which
     backward often has to keep. torch's own kernel for the layer reads once and writes once."""
-    for norm in layers(model, nn.LayerNorm):
-        swap(norm, "forward", native_layer_norm, example(2, *norm.normalized_shape))
-    for rms_norm in layers(model, nn.RMSNorm):
-        swap(rms_norm, "forward", native_rms_norm, example(2, *rms_norm.normalized_shape))
-    for gelu in layers(model, GELU):
-        swap(gelu, "forward", native_gelu, example(64))
+    replace_method(model, LayerNorm, "forward", native_layer_norm, "native_layers")
+    replace_method(model, RMSNorm, "forward", native_rms_norm, "native_layers")
+    replace_method(model, GELU, "forward", native_gelu, "native_layers")
 
 
 def native_layer_norm(norm: nn.LayerNorm, x: Tensor) -> Tensor:
-    # Under 03, a block's weights arrive in 16 bits. The norms still work in fp32.
+    # Under 03, a block's weights arrive in 16 bits, while x is in fp32.
     weight, bias = norm.weight.to(x.dtype), norm.bias.to(x.dtype)
     return F.layer_norm(x, norm.normalized_shape, weight, bias, norm.eps)
 
@@ -72,15 +91,17 @@ def native_gelu(gelu: GELU, x: Tensor) -> Tensor:
 def fuse_attention(model: nn.Module) -> None:
     """The scores, (b, n_heads, n, n), grow with the square of the context. The fused kernel works
     through them in small blocks, never stores them, and skips the blocks that are masked."""
-    for attention in layers(model, MultiHeadAttention):
-        swap(attention, "attend", fused_attend, *example(3, 1, attention.n_heads, 256, 8))
+    skips = {"dropout": nn.Dropout}  # the kernel applies the dropout itself
+    replace_method(
+        model, MultiHeadAttention, "attend", fused_attend, "fused_attention", skips, odd_mask
+    )
 
 
 def fused_attend(
     layer: MultiHeadAttention, queries: Tensor, keys: Tensor, values: Tensor
 ) -> Tensor:
     n, seen = queries.shape[2], keys.shape[2]
-    rate = layer.dropout.p if layer.training else 0.0
+    rate = layer.dropout.p if layer.dropout.training else 0.0
     if rate and not queries.is_cuda:  # only CUDA's kernels are known to apply dropout
         return type(layer).attend(layer, queries, keys, values)
     # is_causal takes the queries for the first n tokens. With a cache they are the last n.
@@ -94,12 +115,24 @@ def fused_attend(
 def pad_vocabulary(model: GPTModel) -> None:
     """Tensor cores multiply in tiles, and 50,257 is odd. So add 47 rows of zeros to out_head.
     Their logits are cut off before the loss and before sampling."""
+    if reason := odd_head(model):
+        note_left_off(model, "pad_vocab", reason)  # edited code might not cut the new logits off
+        return
     head = model.out_head
     spare = -len(head.weight) % VOCAB_MULTIPLE
     head.weight.data = F.pad(head.weight.data, (0, 0, 0, spare))  # a tied tok_emb grows with it
-    if head.bias is not None:
-        head.bias.data = F.pad(head.bias.data, (0, spare))
     head.out_features += spare
+
+
+def odd_head(model: GPTModel) -> str:
+    """Why the way from the last block to the loss may not be the stock one."""
+    parts = {"out_head": nn.Linear} | ({"tok_emb": nn.Embedding} if model.cfg.tie_head else {})
+    if reason := why_parts_differ(model, parts):
+        return reason
+    if model.out_head.bias is not None:
+        return "its out_head has a bias"
+    # `hidden` comes before the output layer, and shares nothing with it unless the head is tied.
+    return why_not_stock(model, GPTModel, "forward", "" if model.cfg.tie_head else "hidden")
 
 
 def chunk_loss(model: GPTModel, compute: Callable = chunked_cross_entropy) -> None:
@@ -109,62 +142,39 @@ def chunk_loss(model: GPTModel, compute: Callable = chunked_cross_entropy) -> No
         weight, vocab_size = model.out_head.weight, model.cfg.vocab_size
         return compute(x.flatten(0, 1), weight, targets.flatten(), vocab_size)
 
-    if model.out_head.bias is None:
-        large = 20 * example(1, 4, model.cfg.emb_dim)  # a cap on the logits must show
-        swap(model, "loss", chunked_loss, large, torch.arange(4)[None])
+    replace_method(model, GPTModel, "loss", chunked_loss, "chunked_loss", unless=odd_head)
 
 
 def recompute_gelu(model: nn.Module) -> None:
     """GELU's output is a quarter of all that a block keeps for backward, and is quick to compute
     again. `checkpoint` keeps only a function's input, and reruns as much as backward needs."""
-    for feed_forward in layers(model, FeedForward):
-        swap(feed_forward, "forward", forgetful_feed_forward, example(2, first_width(feed_forward)))
+    faster = checkpointed_feed_forward
+    replace_method(model, FeedForward, "forward", faster, "recompute_gelu", unless=odd_layers)
 
 
-def forgetful_feed_forward(feed_forward: FeedForward, x: Tensor) -> Tensor:
+def checkpointed_feed_forward(feed_forward: FeedForward, x: Tensor) -> Tensor:
     widen, gelu, narrow = feed_forward.layers
     wide = widen(x)  # (b, n, 4 * emb_dim)
     return checkpoint(lambda wide: narrow(gelu(wide)), wide, use_reentrant=False)
 
 
+def odd_layers(feed_forward: FeedForward) -> str:
+    linear = nn.Linear, Float8Linear
+    parts: dict = {"layers": nn.Sequential, "layers.1": (GELU, nn.GELU), "layers.2": linear}
+    reason = why_parts_differ(feed_forward, parts)
+    return reason or ("" if len(feed_forward.layers) == 3 else "its layers were edited")
+
+
 def checkpoint_blocks(model: nn.Module) -> None:
     """The same idea, taken all the way: keep only each block's input, and pay for the memory
-    with a second forward pass."""
-    for block in layers(model, TransformerBlock):
-        vars(block)["forward"] = MethodType(forgetful_block, block)
+    with a second forward pass. An edited block might count its passes, so it is left alone."""
+    speedup = "activation_checkpointing"
+    replace_method(model, TransformerBlock, "forward", checkpointed_block, speedup, {}, why_edited)
 
 
-def forgetful_block(block: TransformerBlock, *inputs: Any) -> Tensor:
+def checkpointed_block(block: TransformerBlock, *inputs: Any) -> Tensor:
     forward = partial(type(block).forward, block)
     return checkpoint(forward, *inputs, use_reentrant=False) if block.training else forward(*inputs)
 
 
-@torch.no_grad()
-def swap(layer: nn.Module, method: str, faster: Callable, *inputs: Any) -> None:
-    """Make `layer.method(...)` call `faster(layer, ...)`, if both give the same for `inputs`.
-
-    So if you edit a layer, your version stays, and the run's report says so.
-    """
-    trial = layer
-    if not isinstance(layer, GPTModel):  # too large to copy, and its loss has no dropout
-        trial = copy.deepcopy(layer).eval()
-        for parameter in trial.parameters(recurse=False):  # a gain of 1 would hide a difference
-            parameter.copy_(example(*parameter.shape))
-    try:
-        plain, fast = getattr(type(trial), method)(trial, *inputs), faster(trial, *inputs)
-        torch.testing.assert_close(fast, plain, rtol=2e-3, atol=2e-3)
-    except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError):
-        return
-    vars(layer)[method] = MethodType(faster, layer)
-
-
-def layers(model: nn.Module, kind: type[Layer]) -> Iterator[Layer]:
-    return (layer for layer in model.modules() if isinstance(layer, kind))
-
-
-def first_width(layer: nn.Module) -> int:
-    return next(layers(layer, nn.Linear)).in_features
-
-
-def example(*shape: int) -> Tensor:
-    return 4 * torch.rand(shape, generator=torch.Generator().manual_seed(0)) - 1
+__getattr__ = old_names("faster")

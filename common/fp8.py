@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .precision import Hardware
+from .support.swaps import note_left_off, why_not_stock
 
 TILE = 16  # CUDA's fp8 matmul wants its inner and output widths in multiples of this
 SCALED_DTYPES = (
@@ -137,12 +138,16 @@ class _Float8Matmul(torch.autograd.Function):
 
 
 def convert_to_fp8(module: nn.Module, hardware: Hardware) -> None:
-    """Swap each linear layer that fits the tiles. The state dict stays as it was."""
-    for name, child in module.named_children():
-        if not isinstance(child, nn.Linear):
-            convert_to_fp8(child, hardware)
-        elif child.in_features % TILE == 0 and child.out_features % TILE == 0:
-            setattr(module, name, Float8Linear(child, hardware.fp8, hardware.fp8_fnuz))
+    """Convert each stock linear layer that fits the tiles. The state dict stays as it was."""
+    for layer in module.modules():
+        if not isinstance(layer, nn.Linear):
+            continue
+        if type(layer) is not nn.Linear or why_not_stock(layer, nn.Linear, "forward"):
+            note_left_off(layer, "fp8", "it was edited")
+        elif layer.in_features % TILE == 0 and layer.out_features % TILE == 0:
+            # The object stays the same, so whatever refers to it or was added to it is kept.
+            layer.__class__ = Float8Linear  # type: ignore[assignment]
+            vars(layer).update(native=hardware.fp8, fnuz=hardware.fp8_fnuz)
 
 
 def describe_fp8(model: nn.Module) -> str:
@@ -154,5 +159,7 @@ def describe_fp8(model: nn.Module) -> str:
     if any(not layer.native for layer in converted.values()):
         text += ", by emulation: rounded to fp8, multiplied as fp32"
     if left:
-        text += f"; {len(left)} left, as their widths are not multiples of {TILE}"
+        text += (
+            f"; {len(left)} left, as their widths are not multiples of {TILE} or they were edited"
+        )
     return text + "; out_head left, as errors in the logits go straight into the loss"

@@ -11,6 +11,7 @@ from torch import Tensor
 from .model import GPTModel, KVCache
 from .precision import Precision
 from .support.errors import UserError
+from .support.swaps import why_edited
 from .text.token_cache import encode_stream
 from .text.tokenizer import Tokenizer
 
@@ -47,16 +48,21 @@ def generate_tokens(
 ) -> Iterator[int]:
     """The model must be in evaluation mode."""
     generator = torch.Generator().manual_seed(sampling.seed)  # training's draws stay untouched
-    window, device = model.cfg.context_length, model.tok_emb.weight.device
+    window, device = model.cfg.context_length, next(model.parameters()).device
     tokens = list(prompt)
+    # An edited layer may look at earlier tokens in a way that the cache knows nothing of.
+    edited = bool(why_edited(model))
     caches = [KVCache(min(len(prompt) + max_new_tokens, window)) for _ in model.trf_blocks]
     for _ in range(max_new_tokens):
         # Once the window slides, every token's position changes and the cache is out of date.
-        cached = use_cache and len(tokens) <= window
+        cached = use_cache and not edited and len(tokens) <= window
         unseen = tokens[caches[0].length :] if cached else tokens[-window:]
         with torch.no_grad(), precision.autocast():
-            x = model.hidden(torch.tensor([unseen], device=device), caches if cached else None)
-            logits = model.logits(x[:, -1])[0]  # only the last position needs the output layer
+            in_idx = torch.tensor([unseen], device=device)
+            if edited:
+                logits = model(in_idx)[0, -1]
+            else:  # only the last position needs the output layer
+                logits = model.logits(model.hidden(in_idx, caches if cached else None)[:, -1])[0]
         tokens.append(pick_token(logits.float().cpu(), sampling, generator))
         yield tokens[-1]
 

@@ -8,14 +8,18 @@ its gradient at once, pushed back through the output layer, and dropped before t
 This file imports only torch, so you can copy it. kernels/ has tuned forms of the same sums.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+Matmul = Callable[[Tensor, Tensor], Tensor]
+
 IGNORED = -100  # a target that does not count, as in F.cross_entropy
 CPU_CHUNK_TOKENS = 256  # fewer make the matmuls slow; more take memory
 GPU_CHUNK_TOKENS = 4096
+CPU_TILE, FP16_LIFT = 4192, 256.0  # for the tuned form in kernels/loss_tiles.py
 
 
 def chunked_cross_entropy(
@@ -23,37 +27,41 @@ def chunked_cross_entropy(
     weight: Tensor,  # (vocab_size or more, emb_dim)
     targets: Tensor,  # (tokens,)
     vocab_size: int | None = None,
-    *,
+    matmul: Matmul | None = None,  # to use in place of torch.mm
     chunk_tokens: int | None = None,
 ) -> Tensor:
     """F.cross_entropy(hidden @ weight[:vocab_size].T, targets), without the full logits."""
     device = hidden.device.type
     chunk = chunk_tokens or (CPU_CHUNK_TOKENS if hidden.is_cpu else GPU_CHUNK_TOKENS)
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    with torch.autocast(device, enabled=False):
+    with torch.autocast(device, enabled=False):  # we choose every cast ourselves from here on
         options = vocab_size or len(weight), chunk, dtype, torch.is_grad_enabled()
-        return ChunkedLoss.apply(hidden, weight, targets, *options)
+
+        return ChunkedLoss.apply(hidden, weight, targets, *options, matmul or torch.mm)
 
 
 class ChunkedLoss(torch.autograd.Function):
+    """forward does all the work, the gradients included. backward only scales them."""
+
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, *options: Any) -> Tensor:
-        vocab_size, chunk, dtype, training = options
+        vocab_size, chunk, dtype, training, mm = options
         wide = torch.promote_types(dtype, torch.float32)  # sums need at least fp32
         w, total = weight.to(dtype), hidden.new_zeros((), dtype=wide)
         grad_hidden, grad_weight = [], torch.zeros_like(weight) if training else None
         for x, y in zip(hidden.to(dtype).split(chunk), targets[:, None].split(chunk), strict=True):
-            counts = y != IGNORED  # (chunk, 1)
+            counts = y != IGNORED  # (chunk, 1): multiplying by this removes the ignored tokens
             y = y * counts
-            logits = x @ w.T  # (chunk, rows of weight)
+            logits = mm(x, w.T)  # (chunk, rows of weight)
             logits[:, vocab_size:] = -torch.inf  # spare rows get a probability of 0
             log_probs = logits.log_softmax(1, dtype=wide)
             total -= (log_probs.gather(1, y) * counts).sum()
             if grad_weight is not None:
+                # The gradient of the logits is their softmax, less 1 at the target.
                 minus_one = torch.full_like(y, -1, dtype=wide)
                 grad_logits = log_probs.exp_().scatter_add_(1, y, minus_one)
                 linear_backward = backward_in_fp16 if dtype == torch.float16 else plain_backward
-                grad_x, grad_w = linear_backward(grad_logits, x * counts, w)
+                grad_x, grad_w = linear_backward(grad_logits, x * counts, w, mm)
                 grad_hidden.append(grad_x * counts)
                 grad_weight += grad_w
         counted = (targets != IGNORED).sum()
@@ -65,16 +73,18 @@ class ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_weight, counted = ctx.saved_tensors
         factor = grad_loss / counted.clamp(min=1)  # the chain rule, and the mean
-        return grad_hidden * factor, grad_weight * factor, None, None, None, None, None
+        return grad_hidden * factor, grad_weight * factor, *[None] * 6
 
 
-def plain_backward(grad_logits: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+def plain_backward(grad_logits: Tensor, x: Tensor, w: Tensor, mm: Matmul) -> tuple[Tensor, Tensor]:
     """Any linear layer's backward pass: the gradients of its input and of its weights."""
     grad_logits = grad_logits.to(x.dtype)
-    return grad_logits @ w, grad_logits.T @ x
+    return mm(grad_logits, w), mm(grad_logits.T, x)
 
 
-def backward_in_fp16(grad_logits: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+def backward_in_fp16(
+    grad_logits: Tensor, x: Tensor, w: Tensor, mm: Matmul
+) -> tuple[Tensor, Tensor]:
     """The same two matmuls, scaled so that they stay within fp16's short range.
 
     A rare token's probability can be 1e-10, which fp16 rounds to zero. The loss scaler cannot
@@ -86,6 +96,6 @@ def backward_in_fp16(grad_logits: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor,
     sized_w = w * column_size[:, None]  # (rows of weight, emb_dim), in fp32
     # The other factors get a largest entry of 1 too, so that no sum can overflow.
     w_size, x_size = (t.abs().max().float().clamp(min=1e-30) for t in (sized_w, x))
-    grad_x = (stretched @ (sized_w / w_size).half()).float() * w_size
-    grad_w = (stretched.T @ (x.float() / x_size).half()) * (column_size[:, None] * x_size)
+    grad_x = mm(stretched, (sized_w / w_size).half()).float() * w_size
+    grad_w = mm(stretched.T, (x.float() / x_size).half()) * (column_size[:, None] * x_size)
     return grad_x, grad_w

@@ -22,6 +22,7 @@ def orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     """Push every singular value towards 1, by five Newton-Schulz steps. Also takes a stack."""
     tall = matrix.shape[-2] > matrix.shape[-1]
     x = matrix.mT if tall else matrix  # keeps x @ x.mT the smaller square
+    # Dividing by the norm brings every singular value below 1, where the iteration works.
     x = (x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)).to(dtype)
     x = x.reshape(-1, *x.shape[-2:])  # (matrices, short side, long side)
     for _ in range(5):
@@ -82,8 +83,11 @@ class Muon(torch.optim.AdamW):
             state = self.state[weight]
             if not state:  # AdamW's loader expects a "step" in every state
                 state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
+            # The momentum is a running average of the gradients. We step along a mix of it and
+            # the newest gradient, which is known as Nesterov's momentum.
             state["momentum"].lerp_(gradient, (1 - MOMENTUM) * go)
-            directions.append(gradient.lerp(state["momentum"], MOMENTUM))  # Nesterov's
+            directions.append(gradient.lerp(state["momentum"], MOMENTUM))
+        # An orthogonal matrix's entries have a spread of 1 / sqrt(its longer side). Undo that.
         size = lr * UPDATE_RMS * math.sqrt(max(weights[0].shape))
         for weight, update in zip(weights, self.orthogonalize_each(directions), strict=True):
             weight.mul_(1 - lr * weight_decay * go)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from .config import RECIPES, RunConfig
 from .muon import Muon
 from .precision import Precision
+from .support.old_names import old_names
 
 LINEAR_DECAY_SHARE = 0.8  # the linear schedule holds its peak, then falls over this much of the run
 
@@ -19,7 +20,7 @@ def learning_rate(step: int, cfg: RunConfig) -> float:
         return cfg.lr * step / cfg.warmup_steps
     # Large steps make progress, and small ones at the end average out the batches' noise.
     progress = (step - cfg.warmup_steps - 1) / max(cfg.steps - cfg.warmup_steps - 1, 1)
-    height = {
+    height = {  # 1 at the peak, and 0 at the last rate
         "constant": 1.0,
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
         "linear": min((1 - progress) / LINEAR_DECAY_SHARE, 1.0),
@@ -41,6 +42,7 @@ def clip_gradients(model: nn.Module, limit: float) -> Tensor:
 
 
 def build_optimizer(model: nn.Module, cfg: RunConfig, precision: Precision) -> torch.optim.AdamW:
+    """AdamW, or Muon for the blocks' matrices with AdamW for all the other parameters."""
     recipe = RECIPES[cfg.recipe]
     in_blocks, embeddings, vectors = [], [], []
     for name, parameter in model.named_parameters():
@@ -66,3 +68,6 @@ def build_optimizer(model: nn.Module, cfg: RunConfig, precision: Precision) -> t
         return torch.optim.AdamW(groups, **options)
     # Muon's matrices have a norm of 1, so they are within range even of fp16.
     return Muon(groups, torch.float32 if precision.emulated else precision.dtype, **options)
+
+
+__getattr__ = old_names("optim")

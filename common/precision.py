@@ -118,9 +118,9 @@ class Precision:
         return "\n".join(f"{label:<14} {text}" for label, text in rows)
 
 
-def choose_precision(hardware: Hardware, request: str = "auto") -> Precision:
+def choose_precision(hardware: Hardware, request: str | None = "auto") -> Precision:
     """Honour the request or refuse it with the reason. Never swap it for something else."""
-    name, reason = _best_for(hardware) if request == "auto" else (request, "requested")
+    name, reason = (request, "requested") if request and request != "auto" else _best_for(hardware)
     tf32_blocker = _why_no_tf32(hardware)
     if name == "tf32" and tf32_blocker:
         raise PrecisionError(f"--precision tf32 cannot work: {tf32_blocker}. Use --precision auto.")

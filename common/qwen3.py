@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .config import ModelConfig
-from .model import GPTModel, KVCache, MultiHeadAttention, TransformerBlock, future
+from .model import GPTModel, KVCache, MultiHeadAttention, TransformerBlock, future, stock_parameters
 
 NORM_EPS = 1e-6
 ROPE_BASE = 10_000.0  # the slowest pair of features turns by about 1 / ROPE_BASE a token
@@ -29,8 +29,8 @@ class RMSNorm(nn.RMSNorm):
         super().__init__(width, NORM_EPS)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = at_least_fp32(x)  # squares overflow in fp16
-        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + NORM_EPS) * self.weight
+        x, eps = at_least_fp32(x), self.eps or NORM_EPS  # the squares would overflow in fp16
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * self.weight
 
 
 def rope_angles(start: int, n: int, head_dim: int, device: torch.device) -> Tensor:
@@ -54,7 +54,7 @@ class Qwen3Attention(MultiHeadAttention):
         self.q_norm = RMSNorm(cfg.emb_dim // cfg.n_heads)
         self.k_norm = RMSNorm(cfg.emb_dim // cfg.n_heads)
         self.out_proj = nn.Linear(cfg.emb_dim, cfg.emb_dim, bias=False)
-        self.dropout = nn.Dropout(0.0)  # here it would cost a CPU its fused attention
+        self.dropout = nn.Dropout(0.0)  # a CPU's fused attention kernel has no dropout
         self.register_buffer("mask", future(0), persistent=False)
 
     def forward(self, x: Tensor, cache: KVCache | None = None) -> Tensor:
@@ -68,6 +68,7 @@ class Qwen3Attention(MultiHeadAttention):
         parts = qkv.unflatten(-1, (3, self.n_heads, -1)).unbind(2)
         queries, keys, values = (part.transpose(1, 2) for part in parts)
         angles = rope_angles(start, values.shape[2], values.shape[3], qkv.device)
+        # Only the queries and keys decide who attends to whom, so only they are turned.
         queries, keys = rotate(self.q_norm(queries), angles), rotate(self.k_norm(keys), angles)
         return queries.to(qkv.dtype), keys.to(qkv.dtype), values
 
@@ -111,9 +112,10 @@ class Qwen3Model(GPTModel):
 
 def init_as_identity(model: GPTModel) -> None:
     """Each block starts by adding nothing to the shortcut, and so has nothing to unlearn."""
-    for name, parameter in model.named_parameters():
+    for name, parameter in stock_parameters(model):
         if name.endswith(("out_proj.weight", "down.weight")):
             nn.init.zeros_(parameter)
         elif name in ("tok_emb.weight", "out_head.weight"):
-            # Under a tied head, a token's logit for itself starts at emb_dim * spread.
+            # With a tied head, each token's logit for itself starts at about emb_dim * std. A
+            # wide model needs a smaller std, or it would begin by predicting its own input.
             nn.init.normal_(parameter, std=min(0.05, 6.4 / model.cfg.emb_dim))

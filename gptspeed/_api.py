@@ -1,35 +1,43 @@
 """What `import gptspeed` offers."""
 
 import gc
+import hashlib
 import os
 import threading
-from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from argparse import ArgumentTypeError
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .common.commands.inference import inference_precision, open_model, score_text
 from .common.distributed import World, one_process
-from .common.formats.metrics import read_metrics, read_summary
+from .common.flags.arguments import non_negative, path, real, whole
+from .common.flags.config_file import as_words
+from .common.flags.parser import build_parser, given_flags, options_from
+from .common.formats.export import check_destination, write_model
+from .common.formats.metrics import iter_metrics, read_summary
 from .common.generate import Sampling, generate_text
 from .common.measure.evaluate import Score
+from .common.measure.tasks import load_task, score_task
 from .common.model import GPTModel
+from .common.planning.problem import check_context
+from .common.planning.runfolder import RunFolder
 from .common.precision import Precision, select_device
-from .common.run.config_file import as_words
-from .common.run.inference import inference_precision, open_model, score_text
-from .common.run.options import build_parser, parse_options
-from .common.run.runfolder import RunFolder
 from .common.support.errors import UserError, explain
+from .common.support.storage import cache_folder, write_text
 from .common.text.request import DataRequest
-from .common.text.tokenizer import Tokenizer
+from .common.text.tokenizer import END_OF_TEXT, Tokenizer
 
 __all__ = ["Model", "Result", "UserError", "load", "train"]
 
 Location = str | os.PathLike
+Text = str | Sequence[str]  # one document, or several
+EditFunction = Callable[[GPTModel], object]
 _ONE_AT_A_TIME = threading.RLock()  # the random generator and TF32 belong to the whole process
 
 
@@ -42,24 +50,36 @@ class Result:
     summary: dict = field(repr=False)  # summary.json
 
 
-def train(**flags: Any) -> Result:
+def train(
+    *,
+    text: Text | None = None,
+    val_text: Text | None = None,
+    edit: EditFunction | Location | None = None,
+    **flags: Any,
+) -> Result:
     """Run 01's loop in this process. `train(data="my.txt", n_layers=2, compile=False)` is
     `01_opt_single_gpu.py --data my.txt --n-layers 2 --no-compile`."""
     script = import_module("gptspeed.ch05_training_speed.01_opt_single_gpu")
-    with _as_a_guest(), torch.random.fork_rng(devices=[]), torch.enable_grad():
-        args = parse_options("train", as_words(flags, build_parser("train")))
+    with _restoring_tf32_and_explaining(), torch.random.fork_rng(devices=[]), torch.enable_grad():
+        flags = _with_text(_with_text(flags, "data", text), "val_data", val_text)
+        parser = build_parser("train")
+        given = given_flags(parser, as_words(flags, parser))
+        given |= {} if edit is None else {"edit": _edit(edit)}
+        options = replace(options_from(given, parser, "train"), from_python=True)
         try:
-            with one_process(args.device) as world:
-                folder = script.train(Namespace(**vars(args) | {"keywords": True}), world)
+            with one_process(options.device) as world:
+                folder = script.train(options, world)
         except SystemExit as stop:  # it has saved
             raise KeyboardInterrupt if stop.code == 130 else stop from None
         finally:  # a notebook keeps the traceback, and with it the lock of a run that failed early
             for claimed in list(RunFolder.claimed):
                 claimed.release()
     gc.collect()  # the next call may need this model's memory
-    lines, summary = read_metrics(folder), read_summary(folder)
-    losses = [line["train_loss"] for line in lines if "train_loss" in line]
-    val_losses = {line["step"]: line["val_loss"] for line in lines if "val_loss" in line}
+    losses = [line["train_loss"] for line in iter_metrics(folder) if "train_loss" in line]
+    val_losses = {
+        line["step"]: line["val_loss"] for line in iter_metrics(folder) if "val_loss" in line
+    }
+    summary = read_summary(folder)
     return Result(folder, summary["val_loss"], losses, val_losses, summary)
 
 
@@ -69,6 +89,7 @@ class Model:
     tokenizer: Tokenizer = field(repr=False)
     precision: Precision = field(repr=False)
     device: torch.device
+    source: str = "The model"  # from where it was loaded
 
     def generate(
         self,
@@ -82,29 +103,60 @@ class Model:
         stop_at_end: bool = False,
     ) -> str:
         """The prompt and its continuation, as sample.py prints them."""
-        if min(max_new_tokens, temperature, top_k or 0) < 0 or not 0 < top_p <= 1:
-            raise UserError(
-                "max_new_tokens, temperature and top_k must be 0 or more, and top_p above 0 "
-                "and at most 1."
-            )
-        sampling = Sampling(temperature, top_k, top_p, seed, stop_at_end)
-        with _as_a_guest():
+        if not isinstance(prompt, str):
+            raise UserError(f"prompt must be a str, not a {type(prompt).__name__}.")
+        sampling = Sampling(
+            _checked("temperature", temperature, non_negative),
+            _checked("top_k", top_k or 0, whole(0)),
+            _checked("top_p", top_p, real(lambda p: 0 < p <= 1, "above 0 and at most 1")),
+            _checked("seed", seed, whole(-(2**63), 2**64 - 1)),
+            stop_at_end,
+        )
+        count = _checked("max_new_tokens", max_new_tokens, whole(0))
+        with _restoring_tf32_and_explaining():
             self.precision.apply()
             start = self.module, self.tokenizer, prompt
-            return prompt + "".join(generate_text(*start, max_new_tokens, sampling, self.precision))
+            return prompt + "".join(generate_text(*start, count, sampling, self.precision))
 
     def evaluate(
-        self, data: Location | Sequence[Location], context_length: int | None = None, **flags: Any
-    ) -> Score:
-        """Score the whole of some files. `flags` are encoding, text_field and max_tokens."""
-        with _as_a_guest():
+        self,
+        data: Location | Sequence[Location] | None = None,
+        context_length: int | None = None,
+        *,
+        text: Text | None = None,
+        task: str | None = None,
+        **flags: Any,
+    ) -> Score | dict:
+        """Score the whole of some files or of a text. Or score a task, whose file is `data`."""
+        allowed = () if task else ("encoding", "text_field", "max_tokens")
+        if others := [name for name in flags if name not in allowed]:
+            raise UserError(f"evaluate has no use for {others[0]} here. Leave it out.")
+        if data is None and text is None and task is None:
+            raise UserError("evaluate needs something to score. Give data, text or task.")
+        with _restoring_tf32_and_explaining():
             self.precision.apply()
             parser = build_parser("train")
-            request = DataRequest.from_flags(
-                parser.parse_args(as_words(flags | {"data": data}, parser))
-            )
-            where = self.precision, World(self.device)
-            return score_text(self.module, self.tokenizer, request, context_length, *where)[0]
+            flags = _with_text(flags | {"data": data, "task": task}, "data", text)
+            args = parser.parse_args(as_words(flags | {"context_length": context_length}, parser))
+            window = args.context_length or self.module.cfg.context_length
+            where = check_context(window, self.module.cfg), self.precision, World(self.device)
+            if not task:
+                return score_text(
+                    self.module, self.tokenizer, DataRequest.from_flags(args), *where
+                )[0]
+            if len(args.data or ()) > 1:
+                raise UserError("A task's examples come from one file. Give only that as data.")
+            examples = load_task(task, args.data and args.data[0], self.tokenizer)
+            return score_task(self.module, examples, *where)
+
+    def export(self, to: str, out: Location, *, overwrite: bool = False) -> str:
+        """Write the weights that `module` has now, as convert.py does. Returns how to open them."""
+        if to not in ("hf", "gguf", "book"):
+            raise UserError(f"to must be 'hf', 'gguf' or 'book', not {to!r}.")
+        with _restoring_tf32_and_explaining():
+            destination = _location("out", out)
+            check_destination(destination, to, overwrite, [self.source])
+            return write_model(self.module, self.tokenizer, to, destination, self.source)
 
 
 def load(
@@ -114,17 +166,57 @@ def load(
     precision: str = "auto",
     n_heads: int | None = None,
     tokenizer: str | None = None,
+    edit: EditFunction | Location | None = None,
 ) -> Model:
     """A run folder, best.pt, gpt2, a Hugging Face folder or a .pth file."""
-    with _as_a_guest(), torch.random.fork_rng(devices=[]):
-        where, _ = select_device(device)
-        chosen = inference_precision(where, precision)
-        module, its_tokenizer = open_model(os.fspath(model), chosen, where, n_heads, tokenizer)
-        return Model(module, its_tokenizer, chosen, where)
+    with _restoring_tf32_and_explaining(), torch.random.fork_rng(devices=[]):
+        _location("model", model)
+        where, _ = select_device(str(device))
+        chosen, name = inference_precision(where, str(precision)), os.fspath(model)
+        heads = None if n_heads is None else _checked("n_heads", n_heads, whole(1))
+        words = tokenizer and str(tokenizer)
+        module, its_tokenizer = open_model(name, chosen, where, heads, words, edit and _edit(edit))
+        return Model(module, its_tokenizer, chosen, where, name)
+
+
+def _with_text(flags: dict, name: str, text: Text | None) -> dict:
+    """A text from memory becomes a file in the cache, so that its run can be resumed."""
+    if text is None:
+        return flags
+    if flags.get(name) is not None:
+        raise UserError(f"Give {name} or {name.replace('data', 'text')}, not both.")
+    documents = [text] if isinstance(text, str) else text
+    if not isinstance(documents, Sequence) or not all(isinstance(d, str) for d in documents):
+        raise UserError("text must be a str, or a list of them with one for each document.")
+    if not any(document.strip() for document in documents):
+        raise UserError("text is empty. Give some text.")
+    joined = END_OF_TEXT.join(documents).encode(errors="replace")
+    file = cache_folder("texts-v1") / f"{hashlib.sha256(joined).hexdigest()[:16]}.txt"
+    write_text(file, joined.decode())
+    return flags | {name: file}
+
+
+def _edit(edit: Any) -> Callable | Path:
+    return edit if callable(edit) else _location("edit", edit)
+
+
+def _location(name: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise UserError(f"{name} must be a path or a name, not {value!r}.")
+    return path(os.fspath(value))
+
+
+def _checked(name: str, value: object, as_a_flag: Callable[[str], Any]) -> Any:
+    try:
+        return as_a_flag(str(value))
+    except ArgumentTypeError as error:
+        raise UserError(f"{name} {error}.") from None
+    except ValueError:
+        raise UserError(f"{name} cannot be {value!r}. Give a number of the right kind.") from None
 
 
 @contextmanager
-def _as_a_guest() -> Iterator[None]:
+def _restoring_tf32_and_explaining() -> Iterator[None]:
     """Leave TF32 as it was, and raise whatever the caller can mend as a UserError."""
     with _ONE_AT_A_TIME:
         try:

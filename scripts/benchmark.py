@@ -8,7 +8,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from common.config import PRESETS
-from common.run.arguments import Parser, add_device_options, non_negative, positive, whole
+from common.flags.arguments import Parser, add_device_options, non_negative, positive, whole
 from common.support.errors import UserError, clear_errors
 from common.support.storage import write_text
 
@@ -71,8 +71,8 @@ def main() -> None:
         throughput,
         tokenising,
     )
+    from common.display.report import versions
     from common.precision import choose_precision, detect_hardware, select_device
-    from common.run.report import versions
 
     device, _ = select_device(args.device)
     chosen = choose_precision(detect_hardware(device), args.precision)

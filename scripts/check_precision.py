@@ -6,7 +6,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from common.run.arguments import Parser, add_device_options
+from common.flags.arguments import Parser, add_device_options
 from common.support.errors import UserError, clear_errors
 
 
@@ -19,8 +19,8 @@ def main() -> None:
     args = parser.parse_args()
 
     # torch loads only now, so that --help and a wrong flag answer at once.
+    from common.commands.diagnosis import as_text, diagnose, simulate
     from common.measure.cards import find_card
-    from common.run.diagnosis import as_text, diagnose, simulate
 
     if args.simulate:
         result = simulate(find_card(args.simulate), args.precision)

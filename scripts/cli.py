@@ -46,8 +46,8 @@ def main() -> None:
 
 
 def start(name: str, words: list[str]) -> None:
-    from gptspeed.common.run.arguments import whole
-    from gptspeed.common.run.options import DESCRIPTIONS, build_parser
+    from gptspeed.common.flags.arguments import whole
+    from gptspeed.common.flags.parser import DESCRIPTIONS, build_parser
 
     script = ROOT / COMMANDS[name][0]
     if name in DESCRIPTIONS:  # parse here too, so that --help need not wait for torch
@@ -73,7 +73,7 @@ def run_file(script: Path, words: list[str]) -> None:
 def launch_ranks(script: Path, count: int | None, device_request: str, words: list[str]) -> None:
     import torch
 
-    from gptspeed.common.run.launcher import launch
+    from gptspeed.common.commands.launcher import launch
 
     stripper = ArgumentParser(add_help=False, allow_abbrev=False)
     stripper.add_argument(*RANK_FLAGS)

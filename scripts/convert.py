@@ -5,8 +5,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from common.run.arguments import Parser, add_model_options, path
-from common.support.errors import clear_errors
+from common.flags.arguments import Parser, add_model_options, path
+from common.support.errors import clear_errors, printable
 
 
 def main() -> None:
@@ -20,7 +20,8 @@ def main() -> None:
 
     from common.formats.export import export  # loads torch, which --help should not wait for
 
-    print(export(args.model, args.to, args.out, args.overwrite, args.n_heads, args.tokenizer))
+    model_flags = args.n_heads, args.tokenizer, args.edit
+    print(printable(export(args.model, args.to, args.out, args.overwrite, *model_flags)))
 
 
 if __name__ == "__main__":

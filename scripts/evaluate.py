@@ -8,8 +8,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from common.run.arguments import Parser, add_device_options, add_model_options, whole
-from common.support.errors import UserError, clear_errors
+from common.flags.arguments import Parser, add_device_options, add_model_options, whole
+from common.support.errors import UserError, clear_errors, printable
 from common.text.request import DataRequest, add_data_options
 
 TEXT_LINE = (
@@ -37,15 +37,15 @@ def main() -> None:
         )
 
     # torch loads only now, so that --help and a wrong flag answer at once.
+    from common.commands.inference import inference_precision, open_model, score_text
     from common.distributed import one_process, process_group
     from common.measure.tasks import describe_task, load_task, score_task
-    from common.run.inference import inference_precision, open_model, score_text
-    from common.run.settings import check_context
+    from common.planning.problem import check_context
 
     with (process_group if "LOCAL_RANK" in os.environ else one_process)(args.device) as world:
         precision = inference_precision(world.device, args.precision)
         model, tokenizer = open_model(
-            args.model, precision, world.device, args.n_heads, args.tokenizer
+            args.model, precision, world.device, args.n_heads, args.tokenizer, args.edit
         )
         window = check_context(args.context_length or model.cfg.context_length, model.cfg)
         notes: list[str] = []
@@ -65,7 +65,7 @@ def main() -> None:
     if not world.is_main:
         return
     for note in filter(None, [world.note, *notes]):
-        print(f"Note: {note}", file=sys.stderr)
+        print(f"Note: {printable(note)}", file=sys.stderr)
     # JSON has no infinity.
     record = {name: v if math.isfinite(v) else None for name, v in result.items()}
     record |= {"precision": precision.name, "context_length": window}

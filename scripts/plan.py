@@ -6,8 +6,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from common.run.arguments import positive, whole
-from common.run.options import build_parser, read_flags
+from common.flags.arguments import positive, whole
+from common.flags.parser import build_parser, given_flags, options_from
 from common.support.errors import UserError, clear_errors
 
 
@@ -20,13 +20,16 @@ def main() -> None:
     add("--ranks", type=whole(1, 4096), default=1, help="devices, as 02 would use them")
     add("--fsdp", action="store_true", help="plan for 03, which shards the model over the ranks")
     add("--json", action="store_true", help="print one JSON object")
-    args = read_flags(parser, "ddp", None)
-    if args.resume:
+    args = parser.parse_args()
+    script = "fsdp" if args.fsdp else "ddp" if args.ranks > 1 else "train"
+    options = options_from(given_flags(parser, None), parser, script)
+    if options.resume:
         raise UserError("A plan is for a new run. For an old one's, give --config RUN/config.toml.")
 
-    from common.run.forecast import forecast  # loads torch, which --help should not wait for
+    # torch loads only now, so that --help and a wrong flag answer at once.
+    from common.commands.forecast import Target, forecast
 
-    result, text = forecast(args)
+    result, text = forecast(options, Target(args.simulate, args.memory_gb, args.ranks))
     print(json.dumps(result, indent=1) if args.json else text)
 
 

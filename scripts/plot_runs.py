@@ -5,9 +5,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from common.run.arguments import Parser
-from common.run.compare import results_table
-from common.run.plot import AXIS_LABELS, plot_runs
+from common.display.compare import results_table
+from common.display.plot import AXIS_LABELS, plot_runs
+from common.flags.arguments import Parser
 from common.support.errors import UserError, clear_errors
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from common.run.arguments import Parser, whole
+from common.flags.arguments import Parser, whole
 from common.support.errors import clear_errors
 from common.text.request import DataRequest, add_data_options
 
@@ -36,7 +36,7 @@ def main() -> None:
     print(f"Tokenizer: {printable(tokenizer.name)}, {tokenizer.vocab_size:,} tokens")
     print(f"Fingerprint: {dataset.fingerprint[:16]}")
     for note in dataset.notes:
-        print(f"Note: {note}")
+        print(f"Note: {printable(note)}")
     print(f"Cache: {printable(cache_root())}. Train with the same data and tokenizer flags.")
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from common.run.arguments import (
+from common.flags.arguments import (
     Parser,
     add_device_options,
     add_model_options,
@@ -13,9 +13,15 @@ from common.run.arguments import (
     real,
     whole,
 )
-from common.support.errors import clear_errors
+from common.support.errors import clear_errors, printable
 
 SEPARATOR = "-" * 40 + "\n"
+
+
+def show(text: str) -> None:
+    """A terminal would obey escape codes in the text. A file or a pipe gets it unchanged."""
+    safe = "\t".join(map(printable, text.split("\t"))) if sys.stdout.isatty() else text
+    print(safe, end="", flush=True)
 
 
 def main() -> None:
@@ -36,13 +42,15 @@ def main() -> None:
     args = parser.parse_args()
 
     # torch loads only now, so that --help and a wrong flag answer at once.
+    from common.commands.inference import inference_precision, open_model
     from common.generate import Sampling, generate_text
     from common.precision import select_device
-    from common.run.inference import inference_precision, open_model
 
     device, note = select_device(args.device)
     precision = inference_precision(device, args.precision)
-    model, tokenizer = open_model(args.model, precision, device, args.n_heads, args.tokenizer)
+    model, tokenizer = open_model(
+        args.model, precision, device, args.n_heads, args.tokenizer, args.edit
+    )
     window = model.cfg.context_length
     if len(args.prompt) > 100 * window or len(tokenizer.encode(args.prompt)) > window:
         note += f" The model sees only the prompt's last {window} tokens."
@@ -50,10 +58,10 @@ def main() -> None:
     for number in range(args.num_samples):
         seed = args.seed + number
         sampling = Sampling(args.temperature, args.top_k, args.top_p, seed, args.stop_at_end)
-        print(SEPARATOR * bool(number) + args.prompt, end="", flush=True)
+        show(SEPARATOR * bool(number) + args.prompt)
         start = model, tokenizer, args.prompt, args.max_new_tokens
         for text in generate_text(*start, sampling, precision, not args.no_kv_cache):
-            print(text, end="", flush=True)
+            show(text)
         print()
 
 

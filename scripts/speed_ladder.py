@@ -7,7 +7,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from common.config import PRESETS
-from common.run.arguments import Parser, add_device_options, positive, whole
+from common.flags.arguments import Parser, add_device_options, positive, whole
 from common.support.errors import UserError, clear_errors
 
 FIRST_FLIGHT = ("preset", "batch_size", "tokenizer", "steps", "rounds", "ranks")

@@ -17,13 +17,12 @@ import pytest
 import torch
 
 from bench.launch import DDP, FSDP, ORIG, ROOT, TUNED, command
-from common.config import ModelConfig
+from common.config import ModelConfig, RunConfig, Speedups
 from common.formats.architectures import ARCHITECTURES, model_with
 from common.formats.checkpoint import load_checkpoint
 from common.formats.metrics import read_metrics
-from common.kernels.apply import apply_speedups
+from common.kernels.apply import INFERENCE, apply_speedups
 from common.precision import PrecisionError, choose_precision, detect_hardware, select_device
-from common.run.inference import INFERENCE
 from common.run.runlog import Run
 from forked import run_ranks
 
@@ -174,6 +173,15 @@ def sped_up(cfg, weights, speedups=INFERENCE, precision=None):
     model = model_with(cfg, weights)
     apply_speedups(model, speedups, precision)
     return model
+
+
+def run_settings(**changes):
+    settings = {"model": SMALL, "speedups": Speedups(), "data": [], "tokenizer": "bytes", "seed": 1}
+    settings |= dict.fromkeys(("preset", "init_from", "encoding", "save_every"))
+    settings |= {"context_length": 16, "batch_size": 4, "micro_batch_size": 2, "steps": 10}
+    settings |= {"recipe": "tuned", "optimizer": "adamw", "lr": 1e-3, "weight_decay": 0.1}
+    settings |= dict.fromkeys(("dry_run", "warmup_steps", "clip", "eval_every", "eval_tokens"), 0)
+    return RunConfig(**settings | changes)
 
 
 def on_cpu(name):

@@ -1,6 +1,6 @@
 """Describe a checkout's public names, signatures and flags, to compare one release with the next.
 
-python tests/interface.py CHECKOUT > tests/released/interface.json
+python tests/interface.py CHECKOUT > tests/released/VERSION/interface.json
 """
 
 import argparse
@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-COMMANDS = "benchmark check_precision convert evaluate plot_runs sample speed_ladder"
+COMMANDS = "benchmark check_precision convert evaluate plan plot_runs prepare sample speed_ladder"
 
 
 def parameters(function):
@@ -51,7 +51,7 @@ def flags(root):
     from common.options import build_parser
 
     parsers = {name: build_parser(name) for name in ("orig", "train", "ddp")}
-    for name in COMMANDS.split():
+    for name in (name for name in COMMANDS.split() if (root / "scripts" / f"{name}.py").exists()):
 
         def capture(parser, *args, name=name):
             parsers[name] = parser
@@ -76,4 +76,11 @@ if __name__ == "__main__":
         module = f"{path.parent.name}.{path.stem}"
         public = [n for n in defined_names(path) if "._" not in f".{n}"]
         names[module] = {name: describe(module, name) for name in public}
+    for script in root.glob("ch05_training_speed/0*.py"):  # a reader's copy must go on running
+        for node in ast.walk(ast.parse(script.read_bytes())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("common."):
+                imported = {a.name: describe(node.module, a.name) for a in node.names}
+                names.setdefault(node.module, {}).update(imported)
+    api = "train load Result Model Model.generate Model.evaluate"
+    names["gptspeed"] = {name: describe("gptspeed", name) for name in api.split()}
     print(json.dumps({"names": names, "flags": flags(root)}, indent=1))

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from common.run.report import versions
+from common.display.report import versions
 from common.support.table import table
 
 

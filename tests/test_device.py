@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from bench.throughput import stand_in_tokenizer
+from common.commands.launcher import local_launch
 from common.formats.metrics import read_summary
 from common.measure.memory import RUNTIME_BYTES
 from common.precision import PrecisionError, choose_precision, detect_hardware, select_device
-from common.run.launcher import local_launch
 from helpers import DDP, FSDP, ORIG, QUICK, TUNED, call, crash_after, finish, losses, saved, start
 
 pytestmark = [pytest.mark.device, pytest.mark.slow, pytest.mark.unabridged]

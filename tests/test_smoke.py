@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from common.commands.diagnosis import check_step
 from common.formats.metrics import read_summary
 from common.measure.probe import MANTISSA_BITS, check_long_matmuls, mantissa_bits, matmul_in
 from common.precision import PrecisionError, choose_precision, detect_hardware
-from common.run.diagnosis import check_step
 from helpers import (
     DDP,
     ORIG,

@@ -1,4 +1,4 @@
-"""From a config, and perhaps weights, to a plain model on the CPU."""
+"""From a config, and perhaps weights and an edit, to a plain model on the CPU."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,31 +8,49 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ..config import RECIPES, ModelConfig, RunConfig
-from ..model import GPTModel, State, init_like_gpt2
+from ..model import STOCK_WEIGHT, GPTModel, State, init_like_gpt2
 from ..qwen3 import Qwen3Model, init_as_identity
 from ..support.errors import UserError
+from .edits import Edit, Edits, find_edits
 
 ARCHITECTURES = {"gpt2": GPTModel, "qwen3": Qwen3Model}
 
 
-def initial_model(cfg: RunConfig, weights: State | None = None) -> GPTModel:
+def initial_model(
+    cfg: RunConfig, weights: State | None = None, edit: Edit | None = None
+) -> GPTModel:
     """A run's model. It is made on the CPU, so that a seed gives the same weights on any device."""
     torch.manual_seed(cfg.seed)
     if weights is not None:
-        return model_with(cfg.model, weights)
+        return model_with(cfg.model, weights, edit, cfg.seed)
     model = ARCHITECTURES[cfg.model.arch](cfg.model)
     if RECIPES[cfg.recipe].gpt2_init:
         (init_as_identity if cfg.model.arch == "qwen3" else init_like_gpt2)(model)
+    if edit:
+        edit.apply(model, cfg.seed)
     return model
 
 
-def model_with(cfg: ModelConfig, weights: State) -> GPTModel:
-    """The model takes the tensors over, so that a large one is never in memory twice."""
-    model = unfilled_model(cfg)
-    check_weights(model, weights, "The checkpoint")
-    model.load_state_dict(weights, assign=True)
-    if cfg.tie_head:
-        model.out_head.weight = model.tok_emb.weight
+def model_with(
+    cfg: ModelConfig, weights: State, edit: Edit | None = None, seed: int = 0
+) -> GPTModel:
+    """Parameters that an edit has added, and that `weights` lacks, keep their initial values."""
+    edit_first = edit if edit and edit.before_weights else None
+    if edit_first or edits_in(meta_model(cfg)).code:
+        model = ARCHITECTURES[cfg.arch](cfg)
+        if edit_first:
+            edit_first.apply(model, seed)
+        check_weights(model, weights, "The checkpoint")
+        model.load_state_dict(weights, strict=False)  # copying keeps whatever the edit has tied
+    else:
+        model = unfilled_model(cfg)
+        check_weights(model, weights, "The checkpoint")
+        # The model takes the tensors over, so that a large one is never in memory twice.
+        model.load_state_dict(weights, assign=True)
+        if cfg.tie_head:
+            model.out_head.weight = model.tok_emb.weight
+    if edit and not edit_first:
+        edit.apply(model, seed)
     return model
 
 
@@ -40,6 +58,24 @@ def unfilled_model(cfg: ModelConfig) -> GPTModel:
     """Its buffers are real. Its parameters are untouched memory, which costs nothing."""
     with _NoInitialisation():
         return ARCHITECTURES[cfg.arch](cfg)
+
+
+def meta_model(cfg: ModelConfig) -> GPTModel:
+    """A model whose tensors have shapes and no values, to count or to compare with."""
+    with torch.random.fork_rng(devices=[]):
+        try:
+            with torch.device("meta"):
+                return unfilled_model(cfg)
+        except (RuntimeError, NotImplementedError):  # an edited constructor may need values
+            return unfilled_model(cfg)
+
+
+def edits_in(model: GPTModel) -> Edits:
+    return find_edits(model, meta_model(model.cfg))
+
+
+def is_edited(model: GPTModel) -> bool:
+    return bool(edits_in(model).of_the_model)
 
 
 class _NoInitialisation(TorchFunctionMode):
@@ -54,7 +90,7 @@ class _NoInitialisation(TorchFunctionMode):
 
 def check_weights(model: GPTModel, weights: State, label: str) -> None:
     expected = model.state_dict()
-    faults = [f"it lacks {name}" for name in expected if name not in weights]
+    faults = [f"it lacks {n}" for n in expected if n not in weights and STOCK_WEIGHT.fullmatch(n)]
     for name, tensor in weights.items():
         if name not in expected:
             faults.append(f"it has an unknown {name}")
@@ -66,8 +102,8 @@ def check_weights(model: GPTModel, weights: State, label: str) -> None:
     if faults or not model.cfg.n_layers:
         raise UserError(
             f"{label} is incomplete or another architecture: "
-            f"{'; '.join(faults[:3]) or 'it has no blocks'}. Only GPT-2's and Qwen3's load. "
-            "If you have edited the model, it must be as it was when these weights were saved."
+            f"{'; '.join(faults[:3]) or 'it has no blocks'}. Only GPT-2's and Qwen3's load. If it "
+            "was trained with an edit, give the same --edit, or put that edit back into the code."
         )
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from ..model import State
 from ..support.errors import UserError, first_line
 from ..support.storage import atomic_write
 from ..text.tokenizer import Tokenizer
+from .edits import Edits
 from .migrations import CHECKPOINT_MIGRATIONS
 from .torch_file import DamagedFile, load_torch_file
 
@@ -40,6 +42,7 @@ class Checkpoint:
     val_loss: float | None = None  # of best.pt
     timed: dict = field(default_factory=dict)  # the kernels that a timing chose, and where
     shards: dict | None = None  # from 03: the folder that holds the tensors, and its checksums
+    edits: Edits | None = None  # None if the release that wrote it did not record them
 
 
 def save_checkpoint(path: Path, checkpoint: Checkpoint, keep_as: Path | None = None) -> None:
@@ -50,6 +53,7 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint, keep_as: Path | None = N
         "format_version": FORMAT_VERSION,
         "cfg": asdict(checkpoint.cfg),
         "optimizer": dict(checkpoint.optimizer),
+        "edits": checkpoint.edits and asdict(checkpoint.edits),
         "tokenizer": json.dumps([tokenizer.name, tokenizer.vocab, tokenizer.merges]),
         "tokenizer_extras": json.dumps(tokenizer.extras),
     }
@@ -66,6 +70,15 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint, keep_as: Path | None = N
 
 def has_checkpoint(folder: Path) -> bool:
     return (folder / FILE_NAME).is_file() or (folder / PREVIOUS).is_file()
+
+
+def recorded_precision(folder: Path) -> tuple[str | None, str | None]:
+    """The precision, and the type of device, with which a run last saved. It reads no weights."""
+    for name in (FILE_NAME, PREVIOUS):
+        with suppress(Exception):  # what is missing or damaged is reported when it is loaded
+            cfg = torch.load(folder / name, "cpu", weights_only=True, mmap=True)["cfg"]
+            return cfg.get("precision"), cfg.get("device_type")
+    return None, None
 
 
 def load_latest(folder: Path, mapped: bool = False) -> tuple[Checkpoint, str]:
@@ -104,6 +117,7 @@ def parse_checkpoint(contents: Any, path: Path) -> Checkpoint:
         values["cfg"] = _settings(RunConfig, cfg, path)
         extras = json.loads(contents["tokenizer_extras"])
         values["tokenizer"] = Tokenizer(*json.loads(values["tokenizer"]), **extras)
+        values["edits"] = values.get("edits") and Edits(**values["edits"])
         saved = Checkpoint(**values)
     except (KeyError, TypeError, ValueError) as error:
         raise DamagedFile(path, first_line(error)) from None

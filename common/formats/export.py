@@ -2,20 +2,23 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
+from ..model import GPTModel
 from ..support.errors import UserError, quoted
 from ..support.storage import atomic_write
+from ..text.tokenizer import Tokenizer
+from .architectures import edits_in
 from .book_format import book_config, to_book
 from .checkpoint import BEST, FILE_NAME, PREVIOUS, has_checkpoint
+from .edits import FUNCTION, load_edit, some_parts
 from .gguf_format import write_gguf
 from .hf_format import TOKENIZER_FILES, WEIGHT_FILES, write_hf
-from .stock import refuse_edited
-from .weights import load_pretrained
+from .weights import as_trained, load_pretrained
 
 STAGING = "gptspeed-partial"
 
@@ -27,17 +30,33 @@ def export(
     overwrite: bool = False,
     n_heads: int | None = None,
     tokenizer_name: str | None = None,
+    edit: Path | Callable | None = None,
 ) -> str:
     """Returns how to open the result."""
-    _refuse_own_source(out, to, [model, *filter(None, [tokenizer_name])])
-    _check_destination(out, to, overwrite)
+    check_destination(out, to, overwrite, [model, *filter(None, [tokenizer_name])])
     stored = load_pretrained(model, n_heads, tokenizer_name)
-    cfg, weights, tokenizer = stored.cfg, stored.weights, stored.tokenizer
+    _refuse_edited(stored.edits.of_the_model if stored.edits else (), model)
+    plain, _ = as_trained(stored, load_edit(edit, stored.edits), model)
+    return write_model(plain, stored.tokenizer, to, out, model)
+
+
+def _refuse_edited(parts: Iterable[str], label: str) -> None:
+    """An edit that has only set or frozen some weights leaves a stock model behind."""
+    if edited := [part for part in parts if part != FUNCTION]:
+        raise UserError(
+            f"{label} is not a stock model: it has edits in {some_parts(edited)}. Another program "
+            "would compute something else from its weights, so it cannot be exported. It can be "
+            "sampled and evaluated here, with its edits."
+        )
+
+
+def write_model(plain: GPTModel, tokenizer: Tokenizer, to: str, out: Path, model: str) -> str:
+    _refuse_edited(edits_in(plain).of_the_model, model)
+    cfg, weights = plain.cfg, {name: tensor.cpu() for name, tensor in plain.weights().items()}
     if to == "book" and cfg.arch != "gpt2":
         raise UserError(f"{model} is a Qwen3, which the book's GPTModel cannot hold. Use --to hf.")
     if to != "hf" and cfg.exact_gelu:
         raise UserError(f"{model} has the exact GELU, and --to {to} only tanh's. Use --to hf.")
-    refuse_edited(cfg, weights, model)
     out.parent.mkdir(parents=True, exist_ok=True)
     if to == "book":
         with atomic_write(out) as file:
@@ -97,7 +116,8 @@ def _refuse_own_source(out: Path, to: str, sources: list[str]) -> None:
             raise UserError(f"--out {out} would replace its own source, {source}. Choose another.")
 
 
-def _check_destination(out: Path, to: str, overwrite: bool) -> None:
+def check_destination(out: Path, to: str, overwrite: bool, sources: list[str]) -> None:
+    _refuse_own_source(out, to, sources)
     if out.exists() and out.is_dir() != (to == "hf"):
         kind, wanted = ("folder", "file") if out.is_dir() else ("file", "folder")
         raise UserError(f"--out {out} already exists as a {kind}. --to {to} writes a {wanted}.")

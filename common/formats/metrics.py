@@ -1,6 +1,7 @@
 """Read what a run folder records. docs/checkpoints.md describes the files."""
 
 import json
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,12 +11,18 @@ FORMAT_VERSION = 2  # of both files; each summary and each evaluation line carri
 
 
 def read_metrics(folder: Path) -> list[dict]:
-    lines = []
+    return list(iter_metrics(folder))
+
+
+def iter_metrics(folder: Path) -> Iterator[dict]:
     with suppress(FileNotFoundError), (folder / METRICS).open("rb") as file:
         for text in file:
-            with suppress(ValueError):  # a killed run may leave half a line
-                lines.append(json.loads(text))
-    return [line for line in lines if _is_sound(line)]
+            try:
+                line = json.loads(text)
+            except ValueError:  # a killed run may leave half a line
+                continue
+            if _is_sound(line):
+                yield line
 
 
 def _is_sound(line: object) -> bool:

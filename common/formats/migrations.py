@@ -11,7 +11,7 @@ def checkpoint_1_to_2(contents: dict) -> dict:
 
 def checkpoint_2_to_3(contents: dict) -> dict:
     """Format 2 knew one kind of tokenizer, GPT-2's, which needs only its vocabulary and merges."""
-    return contents | {"format_version": 3, "tokenizer_extras": "{}"}
+    return contents | {"format_version": 3, "tokenizer_extras": "{}", "edits": None}
 
 
 CHECKPOINT_MIGRATIONS = {1: checkpoint_1_to_2, 2: checkpoint_2_to_3}  # by the version before

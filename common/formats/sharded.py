@@ -18,7 +18,7 @@ import torch.distributed.checkpoint as dcp
 
 from ..config import ModelConfig
 from ..distributed import World
-from ..model import State
+from ..model import State, without_padding
 from ..support.errors import UserError, first_line
 from .torch_file import DamagedFile
 
@@ -60,10 +60,7 @@ def read_shards(run: Path, record: dict, cfg: ModelConfig) -> tuple[State, Mappi
         if not file.is_file() or _checksum(file) != checksum:
             raise DamagedFile(file, "it is missing, or its checksum does not match")
     reader = _Reader(str(folder))
-    weights = reader.tensors("weights/")
-    for name in ("tok_emb.weight", "out_head.weight"):
-        weights[name] = weights[name][: cfg.vocab_size]
-    return weights, _OptimizerState(reader)
+    return without_padding(reader.tensors("weights/"), cfg.vocab_size), _OptimizerState(reader)
 
 
 def remove_unused_shards(run: Path, checkpoints: list[Path]) -> None:

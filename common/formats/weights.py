@@ -3,19 +3,20 @@
 import os
 import re
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from ..config import ModelConfig
 from ..faster import VOCAB_MULTIPLE
-from ..model import State
+from ..model import GPTModel, State
 from ..support.errors import UserError, printable
 from ..text.download import Fetch, file_in, hub_file
 from ..text.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
 from . import checkpoint
-from .architectures import check_weights, unfilled_model
+from .architectures import check_weights, edits_in, meta_model, model_with
 from .book_format import find_state, from_book
+from .edits import Edit, Edits, compare_edits
 from .gpt2_state import from_gpt2_state, has_gpt2_names
 from .hf_format import WEIGHT_FILES, read_hf
 from .torch_file import load_tensor_file
@@ -29,12 +30,26 @@ class Pretrained:
     cfg: ModelConfig
     weights: State  # fp32, on the CPU, under our names, without padding
     tokenizer: Tokenizer
+    edits: Edits | None = field(default_factory=Edits)  # None if its release did not record them
+    seed: int = 0
+
+
+def as_trained(stored: Pretrained, edit: Edit | None, label: str) -> tuple[GPTModel, str]:
+    """The plain model, and a warning if it has edits that these weights were not trained with."""
+    if stored.edits and not edit:  # first, or the weights of a missing layer would be the complaint
+        compare_edits(stored.edits.code, edits_in(meta_model(stored.cfg)).code, label, strict=False)
+    model = model_with(stored.cfg, stored.weights, edit, stored.seed)
+    if stored.edits is None:
+        return model, ""
+    present = edits_in(model).of_the_model
+    return model, compare_edits(stored.edits.of_the_model, present, label, strict=False)
 
 
 def load_pretrained(
     model: str, n_heads: int | None = None, tokenizer_name: str | None = None
 ) -> Pretrained:
-    cfg, weights, own = _read(model, n_heads, tokenizer_name)
+    found = _read(model, n_heads, tokenizer_name)
+    cfg, weights, own = found if isinstance(found, tuple) else _parts(found)
     if n_heads not in (None, cfg.n_heads):
         raise UserError(f"{model} has {cfg.n_heads} heads, not {n_heads}. Leave out --n-heads.")
     tokenizer = own if own and not tokenizer_name else load_tokenizer(tokenizer_name or "gpt2")
@@ -44,6 +59,8 @@ def load_pretrained(
             "Leave out --tokenizer."
         )
     tokenizer = own or tokenizer  # the same ids, but only its own has its chat template
+    if isinstance(found, checkpoint.Checkpoint):  # its weights are checked against its own model
+        return Pretrained(cfg, weights, tokenizer, found.edits, found.cfg.seed)
     size = tokenizer.vocab_size
     # A model that brings its own tokenizer may have any number of spare rows.
     is_padded = cfg.vocab_size == size + -size % VOCAB_MULTIPLE or (own and cfg.vocab_size > size)
@@ -52,7 +69,7 @@ def load_pretrained(
             f"Wrong tokenizer: {model} has a vocabulary of {cfg.vocab_size:,}, and "
             f"{tokenizer.name} has {size:,}. Name the one it was trained with in --tokenizer."
         )
-    check_weights(unfilled_model(cfg), weights, model)
+    check_weights(meta_model(cfg), weights, model)
     weights = {
         name: (tensor.float() if tensor.is_floating_point() else tensor).detach().contiguous()
         for name, tensor in weights.items()
@@ -63,22 +80,25 @@ def load_pretrained(
     return Pretrained(replace(cfg, vocab_size=size), weights, tokenizer)
 
 
+def _parts(saved: checkpoint.Checkpoint) -> tuple[ModelConfig, State, Tokenizer | None]:
+    return saved.cfg.model, saved.weights, saved.tokenizer
+
+
 def _read(
     model: str, n_heads: int | None, tokenizer_name: str | None
-) -> tuple[ModelConfig, State, Tokenizer | None]:
+) -> checkpoint.Checkpoint | tuple[ModelConfig, State, Tokenizer | None]:
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises for ~nobody)
     if checkpoint.has_checkpoint(path):
         saved, warning = checkpoint.load_latest(path)
         if warning:
             print(f"Warning: {printable(warning)}", file=sys.stderr)
-        return saved.cfg.model, saved.weights, saved.tokenizer
+        return saved
     if path.name in WEIGHT_FILES and file_in(path.parent, "config.json"):
         path = path.parent
     if path.is_file():
         contents = load_tensor_file(path)
         if checkpoint.is_checkpoint(contents):
-            saved = checkpoint.parse_checkpoint(contents, path)
-            return saved.cfg.model, saved.weights, saved.tokenizer
+            return checkpoint.parse_checkpoint(contents, path)
         state = find_state(contents, model)
         if has_gpt2_names(state):
             return *from_gpt2_state(contents, state, model, n_heads), None

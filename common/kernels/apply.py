@@ -1,21 +1,20 @@
-"""Put the tuned forms into a model, and read back which speed-ups it has."""
+"""Put the tuned kernels into a model, in place of the simple forms that faster.py put there."""
 
-import math
 from collections.abc import Callable
 from functools import partial
-from types import MethodType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .. import faster
+from .. import faster, loss
 from ..config import Speedups
-from ..faster import example, first_width, swap
 from ..fp8 import convert_to_fp8
-from ..loss import IGNORED, chunked_cross_entropy
 from ..model import GELU, FeedForward, GPTModel, MultiHeadAttention
 from ..precision import Precision
-from ..qwen3 import Qwen3Attention, RMSNorm
+from ..qwen3 import NORM_EPS, Qwen3Attention, RMSNorm
+from ..support.stock import edit_fingerprint
+from ..support.swaps import note_left_off, replace_method, stand_in
 from .attention import blockwise_attend
 from .dropout import fast_dropout
 from .gelu import fused_feed_forward
@@ -25,76 +24,89 @@ from .onednn import onednn_linear, onednn_mm
 from .rms_norm import fused_heads, fused_rms_norm
 from .rope_table import add_rope_table, heads_from_table
 
-METHODS = {  # the function that stands in for a method: the speed-up that it belongs to
-    "fresh_mask": "mask_on_the_fly",
-    "native_layer_norm": "native_layers",
-    "native_rms_norm": "native_layers",
-    "native_gelu": "native_layers",
-    "fused_rms_norm": "native_layers",
-    "fused_gelu": "recompute_gelu",
-    "fused_attend": "fused_attention",
-    "fast_dropout": "fast_dropout",
-    "chunked_loss": "chunked_loss",
-    "onednn_linear": "onednn",
-    "forgetful_feed_forward": "recompute_gelu",
-    "forgetful_block": "activation_checkpointing",
-}
+INFERENCE = Speedups(mask_on_the_fly=True, native_layers=True, fused_attention=True)
 
 
 def use_tuned_kernels(model: nn.Module, on: Speedups, precision: Precision | None) -> None:
-    """Call it after faster.py's transforms. Most replace a simple form that those put in."""
-    for layer in model.modules():
-        if on.fast_dropout and type(layer) is nn.Dropout:
-            vars(layer)["forward"] = MethodType(fast_dropout, layer)
-        if on.onednn and type(layer) is nn.Linear:
-            vars(layer)["forward"] = MethodType(onednn_linear, layer)
+    """Call it after faster.py's functions. Like those, it leaves edited code alone."""
+    if on.fast_dropout:
+        replace_method(model, nn.Dropout, "forward", fast_dropout, "fast_dropout")
+    if on.onednn:
+        replace_method(model, nn.Linear, "forward", _unless_autocast(onednn_linear), "onednn")
     on_a_gpu = precision is not None and precision.hardware.backend != "cpu"
     if on.compile and on_a_gpu and isinstance(model, GPTModel):
-        for layer in faster.layers(model, Qwen3Attention):
-            add_rope_table(layer, model.cfg.context_length)
-            swap(layer, "heads", heads_from_table, example(1, 4, layer.qkv.out_features), 3)
+        for layer in (layer for layer in model.modules() if isinstance(layer, Qwen3Attention)):
+            add_rope_table(layer, model.cfg)
+        replace_method(model, Qwen3Attention, "heads", heads_from_table, "rope_table")
     if on.compile or on_a_gpu:  # the rest is for a CPU. A compiler does better with simple forms.
         return
     matmul = onednn_mm if on.onednn else torch.mm
-    cpu_fp32 = precision is not None and (precision.hardware.backend, precision.name) == (
-        "cpu",
-        "fp32",
-    )
-    if isinstance(model, GPTModel) and "loss" in vars(model):
-        tiled = partial(tiled_cross_entropy, matmul=matmul)
-        kernel = fp32_cross_entropy if cpu_fp32 and not on.onednn else tiled
-        faster.chunk_loss(model, partial(loss_by_kernel, kernel))
-    if cpu_fp32:
-        _use_cpu_layers(model, on, matmul)
+    in_fp32 = precision is not None and precision.name == "fp32"
+    if isinstance(model, GPTModel) and stand_in(model, "loss"):
+        if edit_fingerprint(loss.chunked_cross_entropy):
+            note_left_off(model, "chunked_loss", "loss.py was edited")
+        else:
+            tiled = partial(tiled_cross_entropy, matmul=matmul)
+            kernel = fp32_cross_entropy if in_fp32 and not on.onednn else tiled
+            faster.chunk_loss(model, partial(loss_by_kernel, kernel))
+    if in_fp32:
+        _use_fp32_layers(model, on, matmul)
 
 
 def loss_by_kernel(
     kernel: Callable, hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int
 ) -> Tensor:
-    """The kernels always make gradients, and count every target. This gives them loss.py's ways."""
-    if not torch.is_grad_enabled():
-        return chunked_cross_entropy(hidden, weight, targets, vocab_size)
-    counts = targets != IGNORED
-    # A row of zeros gives the weights no gradient, and has a loss of log(vocab_size).
-    mean = kernel(hidden * counts[:, None], weight, targets * counts, vocab_size)
-    surplus = (~counts).sum() / counts.sum()
-    return mean * (1 + surplus) - surplus * math.log(vocab_size)
+    """The kernels always make gradients, and they count every target. So they are used only in
+    training, and are given only the tokens whose targets count."""
+    counts = targets != loss.IGNORED
+    if not torch.is_grad_enabled() or not counts.any():
+        return loss.chunked_cross_entropy(hidden, weight, targets, vocab_size)
+    if not counts.all():
+        hidden, targets = hidden[counts], targets[counts]
+    return kernel(hidden, weight, targets, vocab_size)
 
 
-def _use_cpu_layers(model: nn.Module, on: Speedups, matmul: Matmul) -> None:
-    def fused_gelu(layer: FeedForward, x: Tensor) -> Tensor:
-        return fused_feed_forward(layer, x, matmul)
+def _use_fp32_layers(model: nn.Module, on: Speedups, matmul: Matmul) -> None:
+    if on.recompute_gelu:
+        fused = _unless_autocast(partial(fused_feed_forward, matmul=matmul))
+        replace_method(model, FeedForward, "forward", fused, "recompute_gelu", unless=_odd_gelu)
+    if on.native_layers:
+        replace_method(model, RMSNorm, "forward", _unless_autocast(fused_rms_norm), "native_layers")
+        fused, norms = (
+            _unless_autocast(fused_heads, "heads"),
+            {"q_norm": RMSNorm, "k_norm": RMSNorm},
+        )
+        replace_method(model, Qwen3Attention, "heads", fused, "native_layers", norms, _odd_norms)
+    for layer in model.modules() if on.fast_dropout else ():
+        if isinstance(layer, MultiHeadAttention) and vars(layer.dropout).get("p"):
+            attend, skips = _unless_autocast(blockwise_attend, "attend"), {"dropout": nn.Dropout}
+            kind = MultiHeadAttention
+            replace_method(layer, kind, "attend", attend, "fast_dropout", skips, faster.odd_mask)
 
-    for layer in model.modules():
-        if on.recompute_gelu and isinstance(layer, FeedForward):
-            if [type(part) for part in layer.layers] == [nn.Linear, GELU, nn.Linear]:
-                swap(layer, "forward", fused_gelu, example(2, first_width(layer)))
-        elif on.native_layers and isinstance(layer, RMSNorm):
-            swap(layer, "forward", fused_rms_norm, example(2, *layer.normalized_shape))
-        elif on.native_layers and isinstance(layer, Qwen3Attention):
-            swap(layer, "heads", fused_heads, example(1, 4, layer.qkv.out_features), 3)
-        elif on.fast_dropout and isinstance(layer, MultiHeadAttention) and layer.dropout.p:
-            swap(layer, "attend", blockwise_attend, *example(3, 1, layer.n_heads, 256, 8))
+
+def _unless_autocast(kernel: Callable, method: str = "forward") -> Callable:
+    """These kernels are for fp32, and an edit may run a part of the model under autocast."""
+
+    def in_fp32(layer: nn.Module, *inputs: Any, **named: Any) -> Any:
+        chosen = getattr(type(layer), method) if torch.is_autocast_enabled("cpu") else kernel
+        return chosen(layer, *inputs, **named)
+
+    return in_fp32
+
+
+def _odd_gelu(layer: FeedForward) -> str:
+    if reason := faster.odd_layers(layer):
+        return reason
+    _, gelu, narrow = layer.layers
+    if not isinstance(gelu, GELU) or edit_fingerprint(stand_in(gelu, "forward")):
+        return "its GELU is another than the book's"
+    return "its last layer has no bias" if narrow.bias is None else ""
+
+
+def _odd_norms(layer: Qwen3Attention) -> str:
+    norms = layer.q_norm, layer.k_norm
+    edited = (norm.eps != NORM_EPS or edit_fingerprint(stand_in(norm, "forward")) for norm in norms)
+    return "its norms were edited" if any(edited) else ""
 
 
 def apply_speedups(model: nn.Module, on: Speedups, precision: Precision | None = None) -> None:
@@ -117,12 +129,3 @@ def apply_speedups(model: nn.Module, on: Speedups, precision: Precision | None =
         if precision and precision.name == "fp8":
             convert_to_fp8(model.trf_blocks, precision.hardware)
     use_tuned_kernels(model, on, precision)
-
-
-def speedups_in(model: GPTModel) -> set[str]:
-    """Read from the model itself: a transform leaves alone a layer that was edited."""
-    values = (value for layer in model.modules() for value in vars(layer).values())
-    found = {METHODS.get(value.__name__, "") for value in values if type(value) is MethodType}
-    if len(model.out_head.weight) % faster.VOCAB_MULTIPLE == 0:
-        found.add("pad_vocab")
-    return found

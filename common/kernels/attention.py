@@ -18,9 +18,9 @@ BLOCK = 128  # queries
 def blockwise_attend(
     layer: MultiHeadAttention, queries: Tensor, keys: Tensor, values: Tensor
 ) -> Tensor:
-    if queries.shape != keys.shape:  # sampling, from a cache
+    if not queries.shape == keys.shape == values.shape:  # sampling, from a cache
         return type(layer).attend(layer, queries, keys, values)
-    rate = layer.dropout.p if layer.training else 0.0
+    rate = layer.dropout.p if layer.dropout.training else 0.0
     q, k, v = (part.flatten(0, 1) for part in (queries, keys, values))  # (b * n_heads, n, head_dim)
     return _Attention.apply(q / math.sqrt(q.shape[-1]), k, v, rate).view_as(queries)
 

@@ -5,6 +5,7 @@ mostly waits. A replay runs no Python, which is also why it cannot follow a chan
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from ..precision import Precision
 from ..support.errors import first_line
+from ..support.swaps import why_edited
 
 
 class CudaGraphs:
@@ -19,7 +21,7 @@ class CudaGraphs:
 
     def __init__(self, model: Any, precision: Precision) -> None:
         self.model, self.precision = model, precision
-        self.failure = ""  # why the recording failed, if it did
+        self.failure = ""  # why there is no recording, if there is none
         self._replay: Callable | None = None
         self._recorded_for: list = []
         self._awaits_backward = False
@@ -49,16 +51,23 @@ class CudaGraphs:
 
     def _record(self, inputs: Tensor, targets: Tensor) -> None:
         device = inputs.device
+        if why_edited(getattr(self.model, "_orig_mod", self.model)):
+            self.failure = "the model is edited, and a replay would not run your Python code again"
+            return
+        gpu = torch.get_device_module(device)
         try:
             # Recording happens on a stream of its own, which torch would warn about.
             torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
-            with torch.autocast(device.type, enabled=False):
-                self._replay = torch.get_device_module(device).make_graphed_callables(
+            with gpu.stream(gpu.current_stream()), torch.autocast(device.type, enabled=False):
+                self._replay = gpu.make_graphed_callables(
                     _UnderAutocast(self.model, self.precision), (inputs.clone(), targets.clone())
                 )
             self._recorded_for = self._conditions(inputs)
         except Exception as error:  # each back end has its own kinds
-            self.failure = first_line(error)
+            self.failure = f"recording a pass failed ({first_line(error)})"
+            # That leaves the random generator waiting for a recording to end. So end a trivial one.
+            with suppress(Exception), gpu.graph(gpu.CUDAGraph()):
+                inputs.clone()
 
 
 class _UnderAutocast(nn.Module):

@@ -17,7 +17,7 @@ def draw_mask(shape: Sequence[int], rate: float, device: torch.device) -> tuple[
 
 
 def fast_dropout(layer: nn.Dropout, x: Tensor) -> Tensor:
-    if not layer.training or layer.p == 0:
-        return x
+    if not layer.training or layer.p in (0, 1):
+        return nn.Dropout.forward(layer, x)
     keep, factor = draw_mask(x.shape, layer.p, x.device)
     return (x * keep).mul_(factor)

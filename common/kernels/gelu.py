@@ -21,7 +21,7 @@ SLICE = 2**16  # numbers that go through all the passes while they are in the ca
 def fused_feed_forward(layer: FeedForward, x: Tensor, matmul: Matmul = torch.mm) -> Tensor:
     widen, _, narrow = layer.layers
     y = _GeluLinear.apply(widen(x).flatten(0, -2), narrow.weight, narrow.bias, matmul)
-    return y.view_as(x)
+    return y.unflatten(0, x.shape[:-1])
 
 
 class _GeluLinear(torch.autograd.Function):

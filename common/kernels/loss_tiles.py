@@ -1,24 +1,17 @@
 """loss.py's sums for 16-bit matmuls, where rounding and range need care.
 
 The targets' entries of `softmax - one_hot` are kept out of the matmuls, and fp16 gets scales of its
-own. On a CPU each chunk is also cut along the vocabulary, into tiles that fit the cache.
+own. Its probabilities are multiplied by FP16_LIFT, so that those near 1 / 50,257 do not underflow.
+On a CPU each chunk is also cut along the vocabulary, into tiles that fit the cache.
 Every target counts here: apply.py deals with ignored ones.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..loss import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
-
-Matmul = Callable[[Tensor, Tensor], Tensor]
-
-CPU_TILE = 4192  # rows of the vocabulary; 12 of these make 50,304
-# The gradients are made before the loss scaler has its say, so fp16 needs a scale of its own to
-# keep probabilities near 1 / 50,257 from underflowing.
-FP16_LIFT = 256.0
+from ..loss import CPU_CHUNK_TOKENS, CPU_TILE, FP16_LIFT, GPU_CHUNK_TOKENS, Matmul
 
 
 def tiled_cross_entropy(

@@ -30,7 +30,8 @@ _opaque_mm.register_fake(lambda a, b, bias: a.new_empty(a.shape[0], b.shape[1]))
 
 
 def onednn_linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    return _Linear.apply(x.flatten(0, -2), layer.weight, layer.bias).unflatten(0, x.shape[:-1])
+    rows = _Linear.apply(x.reshape(-1, x.shape[-1]), layer.weight, layer.bias)
+    return rows.view(*x.shape[:-1], -1)
 
 
 class _Linear(torch.autograd.Function):

@@ -4,18 +4,19 @@ sequence, which took a quarter of the GPU's time in a step of a 117M model on an
 import torch
 from torch import Tensor
 
+from ..config import ModelConfig
 from ..qwen3 import Qwen3Attention, rope_angles
 
 
-def add_rope_table(layer: Qwen3Attention, context_length: int) -> None:
-    head_dim = len(layer.q_norm.weight)
-    angles = rope_angles(0, context_length, head_dim, layer.qkv.weight.device)
+def add_rope_table(layer: Qwen3Attention, cfg: ModelConfig) -> None:
+    head_dim, device = cfg.emb_dim // cfg.n_heads, next(layer.parameters()).device
+    angles = rope_angles(0, cfg.context_length, head_dim, device)
     layer.register_buffer("rope", torch.stack([angles.cos(), angles.sin()]), persistent=False)
 
 
 def heads_from_table(layer: Qwen3Attention, qkv: Tensor, start: int) -> tuple[Tensor, ...]:
     cos, sin = layer.get_buffer("rope")[:, start : start + qkv.shape[1]]  # each (n, head_dim / 2)
-    if len(cos) < qkv.shape[1]:  # past the end of the table
+    if cos.shape != (qkv.shape[1], qkv.shape[2] // layer.n_heads // 6):  # the table is too short
         return Qwen3Attention.heads(layer, qkv, start)
 
     def rotate(x: Tensor) -> Tensor:

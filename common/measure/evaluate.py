@@ -16,6 +16,7 @@ from ..distributed import World
 from ..loss import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
 from ..model import GPTModel
 from ..precision import Precision
+from ..support.swaps import why_edited
 from ..text.dataset import Tokens
 
 T = TypeVar("T")
@@ -70,12 +71,13 @@ def evaluate(
         batches.append((starts[-1:], len(tokens) - 1 - int(starts[-1])))
     loss = torch.zeros((), dtype=torch.float64)
     counts = torch.zeros(3, dtype=torch.int64)  # floats cannot count far: bf16 stops at 256
+    body, head = two_halves(model)
     with evaluating(model), precision.autocast():
         for batch, length in my_share(batches, world, show_bar, between_batches):
             rows = read_windows(tokens, batch, length)
             spelt = 0 if byte_lengths is None else int(byte_lengths[rows[:, 1:].numpy()].sum())
             rows = rows.to(world.device)
-            losses, hits = score_tokens(model, model.hidden(rows[:, :-1]), rows[:, 1:])
+            losses, hits = score_tokens(head, body(rows[:, :-1]), rows[:, 1:])
             loss += losses.cpu().double().sum()
             counts += torch.tensor([len(hits), int(hits.sum()), spelt])
     scored, correct, spelt = world.sum(counts).tolist()
@@ -102,13 +104,19 @@ def my_share(
         yield from batches[first + world.rank : first + world.rank + 1]
 
 
-def score_tokens(model: GPTModel, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def two_halves(model: GPTModel) -> tuple[Callable, Callable]:
+    """From tokens to hidden states, and from those to logits, which can then be made a few at a
+    time. An edit may have changed `forward` itself, so an edited model goes through that whole."""
+    return (model, lambda logits: logits) if why_edited(model) else (model.hidden, model.logits)
+
+
+def score_tokens(head: Callable, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Each target's loss, and whether it was the likeliest token. Both are (tokens, 1)."""
     hidden, targets = hidden.flatten(0, -2), targets.reshape(-1, 1)
     chunk = CPU_CHUNK_TOKENS // 2 if hidden.is_cpu else GPU_CHUNK_TOKENS
     losses, hits = [], []
     for x, y in zip(hidden.split(chunk), targets.split(chunk), strict=True):
-        logits = model.logits(x).float()  # (chunk, vocab_size)
+        logits = head(x).float()  # (chunk, vocab_size)
         # argmax is slow on a CPU, so run it only where the target is level with the best.
         hit = logits.gather(1, y) == logits.amax(1, keepdim=True)
         level = hit.flatten().nonzero().flatten()

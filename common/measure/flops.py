@@ -1,11 +1,12 @@
 """Model FLOP utilisation (MFU): the share of a device's matmul speed that training uses."""
 
 import re
+from functools import cache
 
 from ..config import ModelConfig
-from ..model import GPTModel
+from ..formats.architectures import meta_model
+from ..model import GPTModel, without_padding
 from ..precision import Precision
-from ..qwen3 import WIDENING
 
 # Dense 16-bit TFLOP/s with fp32 accumulation. docs/performance.md gives the sources.
 KNOWN_PEAKS = {
@@ -23,24 +24,25 @@ KNOWN_PEAKS = {
 
 
 def block_matrix_weights(cfg: ModelConfig) -> int:
-    """Attention has four width x width matrices, and the feed-forward layer eight or nine more."""
-    return cfg.n_layers * (4 + (3 * WIDENING if cfg.arch == "qwen3" else 8)) * cfg.emb_dim**2
+    return _counts(cfg)[1]
 
 
 def count_parameters(cfg: ModelConfig) -> int:
-    """Of the stock model. A run's report counts the model itself, in case it was edited."""
-    width = cfg.emb_dim
-    if cfg.arch == "qwen3":
-        vectors, others = 2 * width + 2 * width // cfg.n_heads, width
-    else:
-        vectors, others = (13 if cfg.qkv_bias else 10) * width, (cfg.context_length + 2) * width
-    tables = (1 if cfg.tie_head else 2) * cfg.vocab_size * width
-    return block_matrix_weights(cfg) + cfg.n_layers * vectors + tables + others
+    """Of the model that this config builds, with any edits to its file."""
+    return _counts(cfg)[0]
+
+
+@cache
+def _counts(cfg: ModelConfig) -> tuple[int, int]:
+    model = meta_model(cfg)
+    in_blocks = sum(p.numel() for p in model.trf_blocks.parameters() if p.ndim == 2)
+    return parameters_of(model), in_blocks
 
 
 def parameters_of(model: GPTModel) -> int:
-    spare_rows = len(model.out_head.weight) - model.cfg.vocab_size
-    return sum(p.numel() for p in model.parameters()) - spare_rows * model.cfg.emb_dim
+    """Without the rows that pad the vocabulary."""
+    parameters: dict = dict(model.named_parameters())
+    return sum(p.numel() for p in without_padding(parameters, model.cfg.vocab_size).values())
 
 
 def flops_per_token(cfg: ModelConfig, context_length: int) -> int:

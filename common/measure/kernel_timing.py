@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from ..config import ModelConfig
-from ..faster import example, fuse_attention
+from ..faster import fuse_attention
 from ..kernels.onednn import onednn_available, onednn_mm
 from ..model import MultiHeadAttention
 from ..precision import Hardware, Precision, detect_hardware
@@ -47,14 +47,14 @@ def timing_file(hardware: Hardware, name: str) -> Path:
 
 
 def _onednn_gain() -> float:
-    x, weight = example(1024, 512), example(512, 512)
+    x, weight = _random(1024, 512), _random(512, 512)
     return _gain(lambda: x @ weight.T, lambda: onednn_mm(x, weight.T))
 
 
 def _attention_gain() -> float:
     plain, fused = (MultiHeadAttention(ModelConfig(1, 256, 256, 4, 1)) for _ in range(2))
     fuse_attention(fused)
-    qkv = example(3, 2, 4, 256, 64).bfloat16().requires_grad_()
+    qkv = _random(3, 2, 4, 256, 64).bfloat16().requires_grad_()
     with torch.enable_grad():
         return _gain(
             lambda: plain.attend(*qkv).sum().backward(), lambda: fused.attend(*qkv).sum().backward()
@@ -70,3 +70,7 @@ def _gain(without: Callable[[], object], with_it: Callable[[], object]) -> float
             work()
             best[side] = min(best[side], time.perf_counter() - start)
     return best[0] / best[1]
+
+
+def _random(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))

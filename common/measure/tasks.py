@@ -18,7 +18,7 @@ from ..model import GPTModel, KVCache
 from ..precision import Precision
 from ..text.task_files import read_questions
 from ..text.tokenizer import Tokenizer
-from .evaluate import evaluating, my_share, score_tokens
+from .evaluate import evaluating, my_share, score_tokens, two_halves
 
 BATCH_TOKENS = {"cpu": 1024, "other": 16_384}
 
@@ -65,9 +65,10 @@ def score_task(
     budget = BATCH_TOKENS["cpu" if world.device.type == "cpu" else "other"]
     batches = list(_batches(task.examples, window, budget))
     counts, loss = torch.zeros(3, dtype=torch.int64), torch.zeros((), dtype=torch.float64)
+    halves = two_halves(model)
     with evaluating(model), precision.autocast():
         for batch in my_share(batches, world, show_bar, between_batches):
-            losses, greedy = _score_endings(model, batch, window, world.device)
+            losses, greedy = _score_endings(model, halves, batch, window, world.device)
             for example, each, hits in zip(batch, losses, greedy, strict=True):
                 per_character = each / torch.tensor(example.characters)
                 right = hits[0] if task.name == "lambada" else each.argmin() == example.label
@@ -116,10 +117,12 @@ def _batches(examples: list[Example], window: int, budget: int) -> Iterator[list
 
 
 def _score_endings(
-    model: GPTModel, batch: list[Example], window: int, device: torch.device
+    model: GPTModel, halves: tuple, batch: list[Example], window: int, device: torch.device
 ) -> tuple[list[Tensor], list[Tensor]]:
     """For each example: each ending's summed loss, and whether each token was the likeliest."""
-    shared, choices = _shared(batch[0], window), [len(example.endings) for example in batch]
+    body, head = halves
+    shared = 0 if body is model else _shared(batch[0], window)  # an edited model gets no cache
+    choices = [len(example.endings) for example in batch]
     # What does not fit the window is cut from the left.
     rows = [(e.context + ending)[shared:][-window - 1 :] for e in batch for ending in e.endings]
     # No token looks ahead, so padding on the right changes nothing before it.
@@ -135,9 +138,9 @@ def _score_endings(
         model.hidden(torch.tensor([e.context[:shared] for e in batch], device=device), caches)
         for cache in caches:
             cache.store = cache.store.repeat_interleave(choices[0], dim=1)
-    hidden = model.hidden(tokens[:, :-1].to(device), caches)
+    hidden = body(tokens[:, :-1].to(device), caches)  # for an edited model, its logits
     targets = tokens[row, column + 1].to(device)
-    losses, hits = score_tokens(model, hidden[row.to(device), column.to(device)], targets)
+    losses, hits = score_tokens(head, hidden[row.to(device), column.to(device)], targets)
     summed = torch.zeros(len(rows), dtype=torch.float64).index_add_(
         0, row, losses.cpu().double()[:, 0]
     )

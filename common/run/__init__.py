@@ -1,1 +1,1 @@
-"""Options, the plan, the run folder, reports and signals."""
+"""A run under way: its clock, its log, its checkpoints, its health and its signals."""

@@ -1,59 +1,70 @@
-"""Tell a run that is learning from one that has diverged or overfitted."""
+"""Tell a run that is learning from one that has diverged or overfitted.
+
+A rise in the training loss proves nothing, because the text may just have become harder. It only
+makes us look. The weights themselves are judged on a few passages that never change.
+"""
 
 import math
 from collections import deque
 from statistics import fmean
 
+import numpy as np
 import torch
 
-from ..data import TrainingData
-from ..measure.evaluate import evaluating, score_tokens
+from ..data import TrainingData, read_windows
+from ..measure.evaluate import evaluating, score_tokens, two_halves
 from ..model import GPTModel
 from ..precision import Precision
 
 WINDOW = 20  # steps whose losses are averaged
 WORSE_THAN_UNTRAINED = 1.0  # nats
-COLLAPSE = 2.0  # nats above the lowest average so far
+COLLAPSE = 2.0  # nats above the lowest loss so far
 OVERFIT_SHARE = 0.02  # above the lowest validation loss
+PASSAGES, PASSAGE_TOKENS = 7, 128
 
 
 class Health:
-    """Fed the whole log, so that a resumed run judges as an unbroken one does."""
-
     def __init__(self, vocab_size: int) -> None:
         self.untrained = math.log(vocab_size)
         self.recent: deque[float] = deque(maxlen=WINDOW)
-        self.lowest = math.inf
-        self.sick_steps = 0  # in a row
+        self.lowest_average = self.lowest_on_passages = math.inf
+        self.suspicious_steps = 0  # in a row
+        self.is_broken = False  # its output was not finite when it was last judged
         self.averages: dict[int, float] = {}  # at the evaluations
 
     def add(self, line: dict) -> None:
+        """Takes each line of the log, so that a resumed run knows what came before."""
         if "val_loss" in line and self.recent:
             self.averages[line["step"]] = fmean(self.recent)
         if "train_loss" not in line:
             return
-        if not self.recent:
-            self.untrained = max(self.untrained, line["train_loss"])
         self.recent.append(line["train_loss"])
+        average = fmean(self.recent)
         if len(self.recent) == WINDOW:
-            self.lowest = min(self.lowest, fmean(self.recent))
-        self.sick_steps = self.sick_steps + 1 if self.symptom() else 0
+            self.lowest_average = min(self.lowest_average, average)
+        limit = min(self.untrained + WORSE_THAN_UNTRAINED, self.lowest_average + COLLAPSE)
+        self.suspicious_steps = self.suspicious_steps + 1 if average > limit else 0
 
-    def symptom(self) -> str:
-        """What the latest steps' losses show, if they show divergence."""
-        latest = list(self.recent)[-5:]
-        if len(latest) == 5 and min(latest) > self.untrained + WORSE_THAN_UNTRAINED:
-            return f"the loss is {latest[-1]:.3g}, and an untrained model's is {self.untrained:.3g}"
-        if latest and min(fmean(self.recent), fmean(latest)) > self.lowest + COLLAPSE:
-            return f"the loss has risen from {self.lowest:.3g} to {fmean(latest):.3g}"
-        return ""
+    def forget_suspicion(self) -> None:
+        """The weights were found sound, so the higher loss is this text's normal level."""
+        self.suspicious_steps, self.lowest_average = 0, math.inf
 
     def judge_weights(self, loss: float) -> str:
+        """What shows that weights with this loss on the passages have diverged, or ""."""
+        if self.lowest_on_passages == math.inf:  # the weights with which the run starts
+            self.untrained = max(self.untrained, loss)
+        self.is_broken = not math.isfinite(loss)
+        if self.is_broken:
+            return "the model's output is not finite"
+        self.lowest_on_passages = lowest = min(self.lowest_on_passages, loss)
         if loss > self.untrained + WORSE_THAN_UNTRAINED:
-            return f"the loss is {loss:.3g}, and an untrained model's is {self.untrained:.3g}"
-        if self.recent and min(loss, self.recent[-1]) > self.lowest + COLLAPSE:
-            return f"the loss has risen from {self.lowest:.3g} to {loss:.3g}"
-        return self.symptom()
+            untrained = f"an untrained model's is {self.untrained:.3g}"
+            return f"the loss on fixed passages of the text is {loss:.3g}, and {untrained}"
+        if loss > lowest + COLLAPSE:
+            return (
+                f"the loss on fixed passages of the text has risen from {lowest:.3g} to {loss:.3g}"
+            )
+        return ""
 
     def verdict(self, evaluations: list[dict]) -> str:
         """At the end: "overfitted", "diverged" or ""."""
@@ -65,16 +76,14 @@ class Health:
 
 
 @torch.no_grad()
-def loss_of_weights(model: GPTModel, data: TrainingData, step: int, precision: Precision) -> float:
-    """A step's loss dates from before its update, so it cannot vouch for these weights.
-
-    The lower of two sequences' losses: one odd passage must not keep a good model from being saved.
-    """
+def loss_on_passages(model: GPTModel, data: TrainingData, precision: Precision) -> float:
+    """The median over passages from all through the training text, so no odd one can decide."""
     if not torch.stack([p.sum() for p in model.parameters()]).isfinite().all():
         return math.nan
-    losses = []
+    length = min(data.cfg.context_length, PASSAGE_TOKENS)
+    starts = (np.arange(PASSAGES) + 0.5) / PASSAGES * (len(data.train) - length - 1)
+    rows = read_windows(data.train, starts.astype(np.int64), length).to(data.world.device)
+    body, head = two_halves(model)
     with evaluating(model), precision.autocast():
-        for inputs, targets in (data.micro_batches(number)[0] for number in (1, step)):
-            hidden = model.hidden(inputs[:1, :256])
-            losses.append(score_tokens(model, hidden, targets[:1, :256])[0].mean())
-    return torch.stack(losses).min().item()
+        losses = [score_tokens(head, body(row[None, :-1]), row[1:])[0].mean() for row in rows]
+    return torch.stack(losses).cpu().median().item()

@@ -7,31 +7,37 @@ import math
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from types import TracebackType
 
 import torch
 from torch import Tensor
 
+from ..display.progress import Progress
+from ..display.report import opening_report, row
+from ..distributed import World
 from ..formats.architectures import model_with
 from ..formats.checkpoint import BEST
-from ..formats.metrics import FORMAT_VERSION, SUMMARY, read_metrics
-from ..kernels.apply import apply_speedups
+from ..formats.metrics import FORMAT_VERSION, SUMMARY, iter_metrics
+from ..kernels.apply import INFERENCE, apply_speedups
 from ..measure.audit import audit_step
 from ..measure.evaluate import evaluate
 from ..measure.profiling import StepProfiler
 from ..measure.tasks import describe_task, score_task
 from ..measure.timing import Clock
-from ..model import GPTModel
+from ..model import GPTModel, without_padding
+from ..planning.batch import divisors
+from ..planning.fit import smaller_batch_advice
+from ..planning.problem import default_lr
+from ..planning.values import Plan
 from ..support.errors import UserError, is_out_of_memory, quoted
 from ..support.shards import is_sharded, whole
-from .fit import smaller_batch_advice
-from .health import Health, loss_of_weights
-from .inference import INFERENCE
-from .keeper import DIVERGED, Keeper
-from .plan import Plan
-from .progress import Progress
-from .report import opening_report, row
-from .settings import default_lr, divisors
+from ..support.stock import source_fingerprint
+from ..support.swaps import undo_outdated_swaps
+from .checkpoints import DIVERGED, Checkpoints
+from .edit_record import record_edits
+from .health import Health, loss_on_passages
 from .signals import StopRequest, resume_command
 from .summary import close_run
 from .warmup import Forward, buffers_kept, warm_up
@@ -39,6 +45,10 @@ from .warmup import Forward, buffers_kept, warm_up
 SAVE_SECONDS = 300
 READ_SECONDS = 1.0  # reading a loss makes Python wait for the GPU, so it is done this seldom
 PATIENCE = 50  # steps in which a spike in the loss may still pass
+
+
+class Diverged(UserError):
+    """The weights are no longer worth saving."""
 
 
 class Run:
@@ -51,26 +61,34 @@ class Run:
     ) -> None:
         self.plan, self.cfg, self.world, self.folder = plan, plan.cfg, plan.world, plan.folder
         self.model, self.optimizer, self.scaler = model, optimizer, scaler
-        self.keeper, self.output = Keeper(plan, model, optimizer, scaler), plan.output
+        self.options = plan.options
+        try:
+            undo_outdated_swaps(model)
+            self.edits, self._warnings = record_edits(plan, self._whole_model())
+            self.checkpoints = Checkpoints(plan, model, optimizer, scaler, self.edits)
+        except BaseException:
+            self.folder.release()
+            raise
+        self._script = source_fingerprint(sys._getframe(1))  # tells runs of an edited loop apart
         self.clock, self.health = Clock(plan.world.device), Health(plan.cfg.model.vocab_size)
         self.step = self.saved_step = 0
         self.unread: list[Tensor] = []  # each step's loss, gradient norm and loss scale
         self.unread_rates: list[float] = []
-        self.saved_at = time.monotonic()
-        if plan.saved:
-            self.step = self.saved_step = plan.saved.step
-            self.clock.train_seconds = plan.saved.train_seconds
-            self.keeper.restore(plan.saved)
-        plan.saved = plan.weights = None  # the model and the optimizer hold what is needed
+        self.saved_at, self._in_a_step = time.monotonic(), False
+        if saved := plan.start.saved:
+            self.step = self.saved_step = saved.step
+            self.clock.train_seconds = saved.train_seconds
+            self.checkpoints.restore(saved)
+        plan.start.free_tensors()
 
     def __enter__(self) -> "Run":
         self.evaluations = self.folder.rewind(self.step)
-        for line in read_metrics(self.folder.path) if self.world.is_main else ():
+        for line in iter_metrics(self.folder.path) if self.world.is_main else ():
             self.health.add(line)
         self.health = self.world.gather(self.health)[0]
         self.progress = Progress(self.plan, self.step)
-        self.stop = StopRequest(self.world.is_main, owns_process=not self.output.keywords)
-        self._resume_command = resume_command(self.folder.path, has_out=bool(self.output.out))
+        self.stop = StopRequest(self.world.is_main, owns_process=not self.options.from_python)
+        self._resume_command = resume_command(self.folder.path, has_out=bool(self.options.out))
         return self
 
     def __exit__(
@@ -79,7 +97,9 @@ class Run:
         try:
             if error is None:
                 self._finish()
-            elif is_out_of_memory(error):
+            elif isinstance(error, Exception) and not isinstance(error, Diverged):
+                self._save_after_an_error()
+            if error and is_out_of_memory(error):
                 raise UserError(f"Out of memory. {self._memory_advice()} {self._kept()}") from error
         finally:
             self.progress.close()
@@ -94,25 +114,34 @@ class Run:
         with self.clock.aside(activity), buffers_kept(self.model):
             inputs, targets = plan.data.micro_batches(1)[0]
             self.audit = audit_step(self.model, inputs[:1], targets[:1], plan.precision)
-            self.progress.say(opening_report(plan, self.model, self.audit) + "\n")
-            if note := warm_up(plan, self.model, self.optimizer, forward):
-                self.cfg = plan.cfg
-                self.progress.say(row("Note", note))
+            warnings = [*self._warnings, self.checkpoints.warning]
+            report = opening_report(plan, self.model, self.audit, self.edits, warnings)
+            self.progress.say(report + "\n")
+            execution, notes = warm_up(plan, self.model, self.optimizer, forward)
+        if execution != plan.execution:
+            self.plan = self.checkpoints.plan = plan.with_execution(execution)
+            self.cfg, plan.data.micro_batch_size = self.plan.cfg, execution.micro_batch_size
+        for note in notes:
+            self.progress.say(row("Note", note))
         if self.step:
             self.progress.say(f"Resuming after step {self.step} of {self.cfg.steps}.")
 
     def steps(self) -> Iterator[int]:
         """The steps that are left, counting from 1."""
+        with self.clock.aside("evaluating"):
+            self._judge_weights()  # later weights are measured against these
         self._evaluate_if_due()  # before any training, or if the last run died in it
         left = range(self.step + 1, self.cfg.steps + 1)
-        for line in self.evaluations[-1:] if left and not self.output.no_save else ():
+        for line in self.evaluations[-1:] if left and not self.options.no_save else ():
             if line["step"] == self.step and line.get("format_version") == 1:  # it kept no best.pt
                 seconds = self.clock.train_seconds
-                self.keeper.keep_if_best(self._whole_model(), self.step, seconds, line["val_loss"])
+                self.checkpoints.keep_if_best(
+                    self._whole_model(), self.step, seconds, line["val_loss"]
+                )
         profiler = None
         if left and self.world.is_main and not self._reached_target():
             (self.folder.path / SUMMARY).unlink(missing_ok=True)  # that of a run being extended
-            if self.output.profile:
+            if self.options.profile:
                 profiler = StepProfiler(left[0], left[-1], self.world.device)
         self.clock.restart()
         for step in left:
@@ -121,6 +150,7 @@ class Run:
             if profiler and step == profiler.first:
                 with self.clock.aside("profiling"):
                     profiler.start()
+            self._in_a_step = True
             yield step
             if profiler and step == profiler.last:
                 with self.clock.aside("profiling"):
@@ -128,7 +158,7 @@ class Run:
 
     def end_step(self, loss: Tensor, grad_norm: Tensor | None = None) -> None:
         """Log this rank's mean loss; then save, evaluate or stop if it is time."""
-        self.step += 1
+        self.step, self._in_a_step = self.step + 1, False
         loss = loss.detach().float()
         norm = loss * math.nan if grad_norm is None else whole(grad_norm).float()
         scale = self.scaler.scale(torch.ones_like(loss)) if self.scaler else loss
@@ -144,7 +174,7 @@ class Run:
             self._read_losses()
         if keep:  # before the checkpoint, after which this step would not run again
             with self.clock.aside("saving"):
-                self.keeper.snapshot(self._whole_model(), self.step, self.clock.train_seconds)
+                self.checkpoints.snapshot(self._whole_model(), self.step, self.clock.train_seconds)
         if stop:
             self._save_and_leave()
         if save:  # first: a failure in evaluation must not cost the weights
@@ -168,9 +198,10 @@ class Run:
         if not is_sharded(self.model):
             return self.model
         weights = {name: whole(tensor).cpu() for name, tensor in self.model.state_dict().items()}
-        for name in ("tok_emb.weight", "out_head.weight"):
-            weights[name] = weights[name][: self.cfg.model.vocab_size]
-        model = model_with(self.cfg.model, weights)
+        weights, edit = without_padding(weights, self.cfg.model.vocab_size), self.plan.edit
+        with torch.random.fork_rng(devices=[]):
+            edit = edit and replace(edit, before_weights=True)
+            model = model_with(self.cfg.model, weights, edit, self.cfg.seed)
         apply_speedups(model, INFERENCE, self.plan.precision)
         return model.requires_grad_(False).to(self.world.device)  # autocast then keeps no copies
 
@@ -196,10 +227,22 @@ class Run:
         self.unread, self.unread_rates = [], []
         self.folder.log(lines)
         self.progress.trained(lines, self.clock.recent_rate)
-        if self.health.sick_steps > PATIENCE:
-            raise self._diverged(
-                f"The run has diverged by step {self.step}: {self.health.symptom()}"
+        if self.health.suspicious_steps > PATIENCE:
+            with self.clock.aside("evaluating"):
+                symptom = self._judge_weights()
+            if symptom:
+                raise self._set_aside(symptom)
+            self.health.forget_suspicion()
+            self.progress.say(
+                f"Warning: the training loss has risen by step {self.step}. But the weights still "
+                "do well on fixed passages, so the text has probably become harder."
             )
+            self._save(last_chance=False)
+
+    def _judge_weights(self) -> str:
+        """What shows that the weights have diverged, or "" if they have not."""
+        loss = loss_on_passages(self._whole_model(), self.plan.data, self.plan.precision)
+        return self.health.judge_weights(self.world.gather(loss)[0])
 
     def _evaluate_if_due(self, at_end: bool = False) -> None:
         done = self.evaluations and self.evaluations[-1]["step"] == self.step
@@ -207,6 +250,7 @@ class Run:
             return
         plan, cfg, validation = self.plan, self.cfg, self.plan.data.validation
         with self.clock.aside("evaluating"):
+            self._judge_weights()  # so that a later collapse shows against today's loss
             model, shared = self._whole_model(), (cfg.context_length, plan.precision, self.world)
             score = evaluate(
                 *(model, validation, *shared, cfg.micro_batch_size, cfg.eval_tokens),
@@ -216,9 +260,11 @@ class Run:
             task = plan.task and score_task(model, plan.task, *shared, False, self._leave_if_asked)
         if not math.isfinite(score.loss):
             raise self._diverged(f"The validation loss is not finite at step {self.step}")
-        if not self.output.no_save:  # before the log's line, after which this would not run again
+        if not self.options.no_save:  # before the log's line, after which this would not run again
             with self.clock.aside("saving"):
-                self.keeper.keep_if_best(model, self.step, self.clock.train_seconds, score.loss)
+                self.checkpoints.keep_if_best(
+                    model, self.step, self.clock.train_seconds, score.loss
+                )
         line = {"step": self.step, "val_loss": score.loss, "bits_per_byte": score.bits_per_byte}
         line |= {f"{cfg.task}_{k}": v for k, v in (task or {}).items() if math.isfinite(v)}
         line |= {"train_seconds": self.clock.train_seconds, "format_version": FORMAT_VERSION}
@@ -235,30 +281,45 @@ class Run:
 
     def _save(self, last_chance: bool) -> None:
         """Weights that have diverged never replace a checkpoint."""
-        if self.output.no_save or self.saved_step == self.step:
+        if self.options.no_save or self.saved_step == self.step:
             return
         with self.clock.aside("saving"):
-            loss = loss_of_weights(
-                self._whole_model(), self.plan.data, self.step, self.plan.precision
-            )
-            loss = self.world.gather(loss)[0]
-            if not math.isfinite(loss):
-                raise self._diverged(f"The model's output is not finite after step {self.step}")
-            symptom = self.health.judge_weights(loss)
-            if symptom and last_chance:  # it may be only a spike, so they are not thrown away
-                self.keeper.snapshot(
-                    self._whole_model(), self.step, self.clock.train_seconds, DIVERGED
-                )
-                raise self._diverged(
-                    f"The run has diverged by step {self.step}: {symptom}. "
-                    f"Those weights are set aside as {DIVERGED}"
-                )
-            if symptom:
-                self.progress.say(f"Warning: step {self.step} was not saved, as {symptom}.")
+            symptom = self._judge_weights()
+            if symptom and (last_chance or self.health.is_broken):
+                raise self._set_aside(symptom)
+            if symptom:  # it may be only a spike, so they are kept, but under another name
+                self._keep_as_diverged()
+                self.progress.say(f"Warning: step {self.step} went to {DIVERGED}, as {symptom}.")
             else:
-                self.keeper.save(self.step, self.clock.train_seconds)
+                self.checkpoints.save(self.step, self.clock.train_seconds)
                 self.saved_step = self.step
         self.saved_at = time.monotonic()
+
+    def _keep_as_diverged(self) -> None:
+        seconds = self.clock.train_seconds
+        self.checkpoints.snapshot(self._whole_model(), self.step, seconds, DIVERGED)
+
+    def _set_aside(self, symptom: str) -> Diverged:
+        if self.health.is_broken:
+            return self._diverged(f"The model's output is not finite after step {self.step}")
+        what = f"The run has diverged by step {self.step}: {symptom}"
+        if self.options.no_save:
+            return self._diverged(what)
+        self._keep_as_diverged()
+        return self._diverged(f"{what}. Those weights are set aside as {DIVERGED}")
+
+    def _save_after_an_error(self) -> None:
+        """The other ranks may be dead, so rank 0 saves alone. Under 03 it has only its shards, and
+        between two steps it may not know the others' last losses."""
+        alone = self.world.size == 1 or (self._in_a_step and not is_sharded(self.model))
+        if not (alone and self.world.is_main and self.step > self.saved_step):
+            return
+        self.world = self.checkpoints.world = World(self.world.device)
+        self.optimizer.zero_grad()  # frees memory, in case that is what ran out
+        with suppress(Exception):  # the first error is the one to report
+            self._read_losses()
+            self._save(last_chance=True)
+            self.progress.say(f"An error has ended the run. {self._kept()}")
 
     def _leave_if_asked(self) -> None:
         if any(self._vote(self.stop.pending())):
@@ -268,7 +329,7 @@ class Run:
         self._save(last_chance=True)
         self.progress.close()
         text = f"Stopped after step {self.step}. {self._kept()}"
-        if self.saved_step and self.output.keywords:
+        if self.saved_step and self.options.from_python:
             text += f" To continue, pass out={str(self.folder.path)!r} and resume=True."
         elif self.saved_step:
             text += f" To continue:\n{self._resume_command}"
@@ -279,17 +340,17 @@ class Run:
         text = "No checkpoint was written."
         if self.saved_step:
             text = f"The checkpoint of step {self.saved_step} is in {self.folder.path}."
-        if self.keeper.best and self.keeper.best[1]:
-            loss, step = self.keeper.best
+        if self.checkpoints.best and self.checkpoints.best[1]:
+            loss, step = self.checkpoints.best
             text += f" {BEST} has step {step}, with a validation loss of {loss:.4f}."
         return text
 
-    def _diverged(self, what: str) -> UserError:
+    def _diverged(self, what: str) -> Diverged:
         cfg, width = self.cfg, None if self.cfg.init_from else self.cfg.model.emb_dim
         lr = min(cfg.lr / 4, default_lr(cfg.recipe, cfg.preset, cfg.optimizer, width))
-        where = [] if self.output.no_save else ["--out", self.folder.path, "--resume"]
+        where = [] if self.options.no_save else ["--out", self.folder.path, "--resume"]
         also = ", and --precision fp32 if that fails" * (self.plan.precision.name != "fp32")
-        return UserError(
+        return Diverged(
             f"{what}. {self._kept()} To go on at a lower rate, add "
             f"{quoted(*where, '--lr', f'{lr:.2g}')}{also}"
         )
@@ -311,13 +372,15 @@ class Run:
         # AdamW counts only the steps that it took.
         taken = max((int(s.get("step", 0)) for s in self.optimizer.state.values()), default=0)
         best = min((line["val_loss"], line["step"]) for line in self.evaluations)
-        best = self.keeper.best or best
+        best = self.checkpoints.best or best
         last = self.evaluations[-1]
         outcome = {k: v for k, v in last.items() if k not in ("step", "train_seconds")} | {
             "steps": self.step,
             "best_val_loss": best[0],
             "best_step": best[1],
             "verdict": self.health.verdict(self.evaluations),
+            "edits": self.edits.of_the_model | self.edits.training,
+            "script": self._script,
             "skipped_steps": self.step - taken if self.plan.precision.loss_scaling else 0,
         }
         self.progress.close()

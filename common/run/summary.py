@@ -7,6 +7,8 @@ from pathlib import Path
 
 import torch
 
+from ..display.plot import plot_runs
+from ..display.report import row, versions
 from ..formats.checkpoint import BEST
 from ..formats.metrics import FORMAT_VERSION, SUMMARY
 from ..generate import Sampling, generate_text
@@ -16,10 +18,8 @@ from ..measure.memory import gigabytes, peak_bytes
 from ..measure.probe import matmul_in, matmul_rate
 from ..measure.timing import Clock
 from ..model import GPTModel
+from ..planning.values import Plan
 from ..support.storage import write_text
-from .plan import Plan
-from .plot import plot_runs
-from .report import row, versions
 
 VERDICTS = {
     "overfitted": "the run overfitted: validation loss rose while training loss fell. Use the best "
@@ -49,21 +49,22 @@ def close_run(
             "train_seconds": clock.train_seconds,
             "other_seconds": clock.other_seconds,
             "peak_memory_bytes": peak,
-            "estimated_bytes": plan.estimated_bytes,
+            "estimated_bytes": plan.execution.estimated_bytes,
             "recent_tokens_per_second": [count / seconds for count, seconds in clock.laps],
         }
         summary |= use | _describe_run(plan, model, audit)
         write_text(folder / SUMMARY, json.dumps(summary, indent=1))
         yield "\n" + _closing_report(summary, peak_kind, folder)
     plot_runs([folder], folder / "loss.png")
-    if plan.output.sample_tokens:
+    if plan.options.sample_tokens:
         yield row("Sample", _sample(plan, model).replace("\n", "\n" + row("", "")))
     yield row("Written", f"{folder}: {', '.join(sorted(p.name for p in folder.glob('[!.]*')))}")
 
 
 def _sample(plan: Plan, model: GPTModel) -> str:
     sampling = Sampling(temperature=0.8, top_k=40, seed=plan.cfg.seed)
-    prompt, length = plan.output.prompt, plan.output.sample_tokens
+    prompt, length = plan.options.prompt, plan.options.sample_tokens
+    prompt = "" if plan.tokenizer.ids_only else prompt  # such a model knows no text
     pieces = generate_text(model.eval(), plan.tokenizer, prompt, length, sampling, plan.precision)
     return prompt + "".join(pieces)
 

@@ -1,1 +1,1 @@
-"""Errors, storage, and the names that earlier releases offered."""
+"""Errors, storage, and telling stock code from edited code."""

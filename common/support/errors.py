@@ -77,6 +77,11 @@ def explain(error: Exception) -> str | None:
         return str(error)
     if is_out_of_memory(error):
         return "Out of memory. Use a smaller model or --context-length, or close other programs."
+    if isinstance(error, ValueError) and "fully_shard doesn't support s" in str(error):
+        return (
+            "03 shares out the rows of each parameter, and one that was added is a single number. "
+            "Give it the shape (1,), as torch.zeros(1) does, or train with 02."
+        )
     if isinstance(error, RuntimeError) and "NCCL" in str(error):
         cause = " ".join(str(error).partition("Last error:")[2].strip().splitlines()[:1])
         return (

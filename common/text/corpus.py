@@ -12,8 +12,8 @@ from ..support.errors import UserError
 from .download import download
 from .folders import MAYBE_RECORDS, choose_files, visible_files, without_own_output
 from .hub import data_set_files, hub_file
+from .readers.textfile import format_suffix
 from .request import DataRequest
-from .textfile import format_suffix
 from .wording import printable, quoted, some_of
 
 NAMED_TEXTS = {

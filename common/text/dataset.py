@@ -10,6 +10,7 @@ import numpy as np
 from ..support.errors import UserError
 from .corpus import Source, builtin_text, split_sources
 from .documents import Tally
+from .first_release import first_release_corpus
 from .request import DataRequest
 from .token_cache import Corpus, cached_tokens, tokenising_bar
 from .token_files import check_ids, find_shard, holds_tokens, why_not_tokens
@@ -101,8 +102,6 @@ def open_corpus(request: DataRequest, tokenizer: Tokenizer) -> Corpus:
         tokens = tokenizer.encode(builtin_text())[: request.max_tokens]
         corpus = Corpus(tokens, digest(tokens), "Python's language reference (built in)", [])
     elif request.reader == 1:
-        from ..support.released.token_cache import first_release_corpus
-
         corpus = first_release_corpus(request, tokenizer)
     else:
         sources, _, notes = split_sources(request)

@@ -6,14 +6,14 @@ from itertools import chain, islice
 from typing import TypeAlias
 
 from ..support.errors import UserError
-from . import fields
-from .arrow_records import arrow_records, is_table
-from .compression import unpacked
 from .corpus import Source
-from .csv_records import csv_records
-from .json_records import json_records, json_table, starts_with_record
+from .readers import fields
+from .readers.arrow_records import arrow_records, is_table
+from .readers.compression import unpacked
+from .readers.csv_records import csv_records
+from .readers.json_records import json_records, json_table, starts_with_record
+from .readers.textfile import format_suffix, read_blocks, without_gutenberg
 from .request import DataRequest
-from .textfile import format_suffix, read_blocks, without_gutenberg
 from .tokenizer import END_OF_TEXT
 
 Block: TypeAlias = str | list[int]  # some text, or a whole document that is token ids already

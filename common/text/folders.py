@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..support.errors import UserError
 from ..support.storage import cache_root
-from .textfile import format_suffix
+from .readers.textfile import format_suffix
 from .wording import printable
 
 PROSE = (".txt", ".text", ".md", ".rst")

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..support.errors import UserError
-from .arrow_records import arrow_records, is_table
-from .compression import first_bytes
 from .corpus import Source, find_sources
-from .json_records import json_records
-from .textfile import read_blocks
+from .readers.arrow_records import arrow_records, is_table
+from .readers.compression import first_bytes
+from .readers.json_records import json_records
+from .readers.textfile import read_blocks
 
 ON_THE_HUB = {
     "lambada": "hf://datasets/EleutherAI/lambada_openai/data/lambada_test.jsonl",

@@ -21,8 +21,8 @@ from ..support.storage import atomic_write, cache_folder, cache_lock, cache_root
 from .corpus import Source
 from .documents import Block, Tally, read_text
 from .folders import MAYBE_RECORDS
+from .readers.textfile import format_suffix
 from .request import DataRequest
-from .textfile import format_suffix
 from .tokenizer import END_OF_TEXT, Tokenizer
 from .tokens import Shard, Tokens, checked_ids
 

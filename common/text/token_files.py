@@ -5,9 +5,9 @@ import re
 import numpy as np
 
 from ..support.errors import UserError, first_line
-from .compression import compression_of, first_bytes
 from .corpus import Source
-from .textfile import BINARY_FORMATS, BOMS
+from .readers.compression import compression_of, first_bytes
+from .readers.textfile import BINARY_FORMATS, BOMS
 from .tokenizer import MAX_VOCAB_SIZE, Tokenizer
 from .tokens import Shard, TokenChain, digest, sample
 

@@ -3,8 +3,8 @@
 from .corpus import Source, builtin_text, split_sources
 from .documents import Tally, read_text
 from .folders import TOKENS
+from .readers.textfile import format_suffix
 from .request import DataRequest
-from .textfile import format_suffix
 from .token_files import find_shard, holds_tokens
 from .tokenizer import END_OF_TEXT
 

@@ -1,0 +1,52 @@
+"""What earlier releases offered, kept working from this one folder.
+
+A module that has only moved is listed in MOVED. One that has also lost or changed a name has a file
+here. So has a lesson file that has lost a name, and it finds that through its `__getattr__`.
+"""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+LIBRARY = __name__.removesuffix(".compat")  # common, or gptspeed.common
+_NOW_IN = {  # today's folder: {the folder that they were in: the modules}
+    "support": {"": "errors storage"},
+    "text": {"": "download tokenizer"},
+    "text.readers": {"text": "arrow_records charsets compression csv_records fields json_records"},
+    "formats": {"": "book_format checkpoint export hf_format metrics weights"},
+    "measure": {"": "audit cards evaluate flops probe profiling timing"},
+    "flags": {"run": "arguments config_file"},
+    "planning": {"": "runfolder speedups", "run": "runfolder speedups"},
+    "display": {"": "plot progress report", "run": "compare loggers plot progress report"},
+    "run": {"": "runlog signals summary"},
+    "commands": {"": "diagnosis inference", "run": "diagnosis inference launcher"},
+    "compat": {
+        "": "arguments corpus layers matmul memory options plan settings textfile token_cache",
+        "run": "options",
+    },
+}
+MOVED = {
+    f"{before}.{name}".lstrip("."): f"{now}.{name}"
+    for now, folders in _NOW_IN.items()
+    for before, names in folders.items()
+    for name in names.split()
+} | {"fp8_linear": "fp8", "run.plan": "compat.run_plan", "text.textfile": "text.readers.textfile"}
+
+
+class OldPaths:
+    """An importer for which an old path gives the very module that has taken its place."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        is_ours = name.startswith(f"{LIBRARY}.") and name.removeprefix(f"{LIBRARY}.") in MOVED
+        return ModuleSpec(name, self) if is_ours else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        successor = MOVED[module.__name__.removeprefix(f"{LIBRARY}.")]
+        sys.modules[module.__name__] = import_module(f"{LIBRARY}.{successor}")

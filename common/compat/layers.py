@@ -1,0 +1,27 @@
+"""The layers are in model.py now."""
+
+from torch import Tensor, nn
+
+from ..config import Speedups
+from ..kernels.dropout import fast_dropout
+from ..model import GELU, FeedForward, KVCache, LayerNorm, MultiHeadAttention, TransformerBlock
+from .matmul import OneDNNLinear
+
+__all__ = ["GELU", "FeedForward", "KVCache", "MultiHeadAttention", "TransformerBlock"]
+
+
+class FastDropout(nn.Dropout):
+    def forward(self, x: Tensor) -> Tensor:
+        return fast_dropout(self, x)
+
+
+def layer_norm(width: int, speedups: Speedups) -> nn.LayerNorm:
+    return (nn.LayerNorm if speedups.native_layers else LayerNorm)(width)
+
+
+def linear(d_in: int, d_out: int, speedups: Speedups, bias: bool = True) -> nn.Linear:
+    return (OneDNNLinear if speedups.onednn else nn.Linear)(d_in, d_out, bias)
+
+
+def dropout(rate: float, speedups: Speedups) -> nn.Dropout:
+    return (FastDropout if speedups.fast_dropout else nn.Dropout)(rate)

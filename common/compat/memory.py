@@ -1,0 +1,11 @@
+from ..kernels.allocator import reuse_freed_memory
+from ..measure.memory import RUNTIME_BYTES, estimate_bytes, gigabytes, peak_bytes, total_bytes
+
+__all__ = [
+    "RUNTIME_BYTES",
+    "estimate_bytes",
+    "gigabytes",
+    "peak_bytes",
+    "reuse_freed_memory",
+    "total_bytes",
+]

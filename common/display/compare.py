@@ -1,0 +1,145 @@
+"""Group the runs that differ only in their seed, tell the groups apart, and say which did best."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, stdev
+
+from ..flags.parser import flags_in
+from ..formats.metrics import iter_metrics, read_summary
+from ..support.errors import UserError, printable
+from ..support.stock import digest
+from ..support.table import table
+
+MOST_IN_A_LABEL = 4
+FIRST = ("edits", "recipe", "preset", "optimizer", "lr", "precision")  # others follow from these
+NO_EFFECT = ("eval_every", "save_every", "keep_every", "dry_run", "reader", "computed_order")
+WHAT_IS_SCORED = ("data", "val_data", "val_tokens", "max_tokens", "eval_tokens", "text_field")
+
+
+@dataclass(frozen=True)
+class Group:
+    folders: list[Path]
+    settings: dict
+    label: str = ""
+
+
+def group_runs(folders: Sequence[Path]) -> list[Group]:
+    groups: list[Group] = []
+    seeds: list[list] = []
+    for folder in dict.fromkeys(folders):
+        own = _settings(folder)
+        for group, taken in zip(groups, seeds, strict=True):
+            # The same seed again would repeat a result, and make the spread look smaller.
+            if (
+                "edits" in own
+                and own["seed"] not in taken
+                and _but_seed(group.settings) == _but_seed(own)
+            ):
+                group.folders.append(folder)
+                taken.append(own["seed"])
+                break
+        else:
+            groups.append(Group([folder], own))
+            seeds.append([own.get("seed")])
+    return [Group(g.folders, g.settings, _label(g, groups)) for g in groups]
+
+
+def _but_seed(settings: dict) -> dict:
+    timed = ("steps", "warmup_steps") if settings.get("minutes") else ()
+    return {k: v for k, v in settings.items() if k not in ("seed", *NO_EFFECT, *timed)}
+
+
+def _label(group: Group, groups: list[Group]) -> str:
+    known = [other.settings for other in groups if other.settings]
+    ignored = (*NO_EFFECT, *["seed"] * any(other.folders[1:] for other in groups))
+    own = [
+        f"{name.replace('_', '-')} {group.settings[name]}"
+        for name in dict.fromkeys([*FIRST, *group.settings])
+        if group.settings and name not in ignored and all(name in other for other in known)
+        if any(other[name] != group.settings[name] for other in known)
+    ]
+    name = str(group.folders[0]) + f" and {len(group.folders) - 1} more" * bool(group.folders[1:])
+    more = f" and {len(own) - MOST_IN_A_LABEL} more" if len(own) > MOST_IN_A_LABEL else ""
+    return f"{name}: {', '.join(own[:MOST_IN_A_LABEL])}{more}" if own else name
+
+
+def results_table(folders: Sequence[Path]) -> str:
+    groups = group_runs(folders)
+    rows = [
+        [group.label if len(group.folders) == 1 else folder, *_cells(folder)]
+        for group in groups
+        for folder in group.folders
+    ]
+    header = "Run", "Step", "Validation loss", "Bits a byte", "Best", "Seconds", "Tokens/s"
+    with_seeds = any(group.folders[1:] for group in groups)
+    return table(header, rows) + (f"\n\n{_over_the_seeds(groups)}" if with_seeds else "")
+
+
+def _cells(folder: Path) -> list[str]:
+    scores, tokens, step = [], 0, 0
+    for line in iter_metrics(folder):
+        tokens, step = line.get("tokens", tokens), line["step"]
+        scores += [line | {"tokens": tokens}] * ("val_loss" in line)
+    if not scores:
+        return [f"{step:,}", *[""] * 5]
+    last, best = scores[-1], min(scores, key=lambda line: line["val_loss"])
+    seconds = last.get("train_seconds", 0)
+    return [
+        f"{last['step']:,}",
+        f"{last['val_loss']:.4f}",
+        f"{last['bits_per_byte']:.3f}" if "bits_per_byte" in last else "",
+        f"{best['val_loss']:.4f} at step {best['step']:,}",
+        f"{seconds:,.1f}",
+        f"{last['tokens'] / seconds:,.0f}" if seconds else "",
+    ]
+
+
+def _over_the_seeds(groups: list[Group]) -> str:
+    """Each finished group's last result, against that of the first group."""
+    groups = [group for group in groups if "edits" in group.settings]
+    summaries = [[read_summary(folder) for folder in group.folders] for group in groups]
+    tokenizers = {(g.settings["tokenizer"], g.settings["vocab_size"]) for g in groups}
+    has_bits = all("bits_per_byte" in summary for group in summaries for summary in group)
+    key = "bits_per_byte" if len(tokenizers) > 1 and has_bits else "val_loss"
+    results = [[summary[key] for summary in group] for group in summaries]
+    rows, verdicts = [], []
+    for group, values in zip(groups, results, strict=True):
+        spread = f"{stdev(values):.4f}" if values[1:] else ""
+        rows.append([group.label, len(values), f"{fmean(values):.4f}", spread])
+        if any(group.settings.get(n) != groups[0].settings.get(n) for n in WHAT_IS_SCORED):
+            verdicts.append(f"{group.label} was scored on other text, so it does not compare.")
+        elif group is not groups[0]:
+            verdicts.append(f"{group.label} {verdict(values, results[0])}")
+    what = "Mean bits a byte" if key == "bits_per_byte" else "Mean validation loss"
+    header = "Runs that differ only in their seed", "Seeds", what, "Spread (standard deviation)"
+    return "\n".join([table(header, rows), "", *map(printable, verdicts)]).rstrip()
+
+
+def verdict(values: list[float], baseline: list[float]) -> str:
+    difference = fmean(values) - fmean(baseline)
+    text = f"is {abs(difference):.4f} {'lower' if difference < 0 else 'higher'} than the first"
+    if min(len(values), len(baseline)) < 2:
+        return f"{text}. One seed cannot tell that from luck: run three of each."
+    spread = stdev(values) + stdev(baseline)
+    if abs(difference) <= spread:
+        return f"{text}. That is within the spread ({spread:.4f} for both), so it may be luck."
+    outcome = "better" if difference < 0 else "worse"
+    return f"{text}. That is more than the spread ({spread:.4f} for both), so it is {outcome}."
+
+
+def _settings(folder: Path) -> dict:
+    """From the summary of a finished run, else from the config of one that is under way."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        summary = read_summary(folder)
+        settings = dict(summary["settings"])
+        model, speedups = settings.pop("model"), settings.pop("speedups")
+        machine = {"precision": summary["precision"]["name"], "ranks": summary["hardware"]["ranks"]}
+        model["dropout"] = model.pop("drop_rate")
+        edits = summary.get("edits")
+        code = {"edits": digest(edits)[:6] if edits else "none", "script": summary.get("script")}
+        return model | settings | {"vocab_size": model["vocab_size"]} | machine | speedups | code
+    with suppress(UserError):
+        return flags_in(folder / "config.toml")
+    return {}

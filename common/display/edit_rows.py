@@ -1,0 +1,56 @@
+"""The report's rows about a reader's edits, and about the speed-ups that these have ruled out."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from ..faster import VOCAB_MULTIPLE
+from ..formats.edits import Edits, some_parts
+from ..model import STOCK_WEIGHT, GPTModel
+from ..support.swaps import swaps_of
+
+
+def speedups_in(model: GPTModel) -> set[str]:
+    """Those that act on at least one layer, read from the model itself."""
+    swaps = [swap for layer in model.modules() for swap in swaps_of(layer)]
+    found = {swap.speedup for swap in swaps if not swap.left_off_because}
+    if all(swap.speedup != "pad_vocab" for swap in swaps):
+        found |= {"pad_vocab"} if len(model.out_head.weight) % VOCAB_MULTIPLE == 0 else set()
+    return found
+
+
+def edit_rows(model: GPTModel, edits: Edits) -> list[tuple[str, str]]:
+    added = {n: p.numel() for n, p in model.named_parameters() if not STOCK_WEIGHT.fullmatch(n)}
+    return [
+        ("Edits", _by_block([*edits.of_the_model, *edits.training])),
+        ("Added", f"{sum(added.values()):,} parameters: {_by_block(added)}" if added else ""),
+    ]
+
+
+def left_off_rows(model: GPTModel, acting_nowhere: set[str]) -> list[tuple[str, str]]:
+    places, explained = defaultdict(list), set()
+    for path, layer in model.named_modules():
+        acting = {swap.speedup for swap in swaps_of(layer) if not swap.left_off_because}
+        reasons = {s.speedup: s.left_off_because for s in swaps_of(layer) if s.left_off_because}
+        explained |= set(reasons)
+        for speedup, reason in reasons.items():
+            name = "the tuned kernel for " * (speedup in acting) + speedup.replace("_", "-")
+            places[name, reason].append(path or "the model")
+    rows = [f"{name} in {_by_block(paths)}, as {why}" for (name, why), paths in places.items()]
+    for speedup in sorted(acting_nowhere - explained):
+        rows.append(f"{speedup.replace('_', '-')}, as the model has no layer for it to act on")
+    return [("Left off", text) for text in rows]
+
+
+def _by_block(names: Iterable[str]) -> str:
+    """Names that differ only in their block's number become one, such as trf_blocks.{0,1}.ff."""
+    numbers = defaultdict(list)
+    for name in names:
+        parts = re.fullmatch(r"trf_blocks\.(\d+)(.*)", name)
+        numbers[parts[2] if parts else name, bool(parts)].append(int(parts[1]) if parts else 0)
+    merged = []
+    for (name, in_a_block), blocks in numbers.items():
+        listed = ",".join(map(str, sorted(blocks)))
+        listed = "{" + listed + "}" if blocks[1:] else listed
+        merged.append(f"trf_blocks.{listed}{name}" if in_a_block else name)
+    return some_parts(merged, most=20)

@@ -1,0 +1,134 @@
+"""Loss curves, for one run or several."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..formats.metrics import METRICS, iter_metrics
+from ..support.errors import UserError, printable
+from ..support.storage import atomic_write
+from .compare import group_runs
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+AXIS_LABELS = {"tokens": "Tokens trained on", "seconds": "Training seconds"}
+MOST_POINTS = 4000  # of a training curve: a chart has fewer pixels than that
+FOR_OTHER_SCRIPTS = "Noto Sans CJK JP,PingFang SC,Arial Unicode MS,Microsoft YaHei,Noto Sans"
+Curve = tuple[list[float], list[float]]
+
+
+def new_axes(width: float = 7, height: float = 4) -> "Axes":
+    return new_panels(width, height, [1])[0]
+
+
+def new_panels(width: float, height: float, shares: list[float]) -> list["Axes"]:
+    from matplotlib.figure import Figure  # not pyplot, which would look for a screen
+
+    figure = Figure(figsize=(width, height), dpi=110, layout="constrained")
+    panels = figure.subplots(len(shares), sharex=True, squeeze=False, height_ratios=shares)[:, 0]
+    for axes in panels:
+        axes.spines[["top", "right"]].set_visible(False)
+    return list(panels)
+
+
+def save_chart(axes: "Axes", path: Path) -> None:
+    figure = axes.get_figure(root=True)
+    kind = path.suffix.lstrip(".").lower()
+    if figure is None or kind not in ("png", "svg", "pdf"):
+        raise UserError(f"Cannot draw to {path}. Name a .png, .svg or .pdf file.")
+    with atomic_write(path) as file, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+        figure.savefig(file, format=kind)
+
+
+def plot_runs(folders: Sequence[Path], path: Path, x: str = "tokens", y: str = "loss") -> None:
+    """Faint lines are training loss. Lines with dots are validation loss, and a star its lowest.
+
+    Runs that differ only in their seed are drawn as their mean, with a band for their spread.
+    """
+    groups = group_runs(folders)
+    members = [[_placed_lines(folder, x) for folder in group.folders] for group in groups]
+    runs, alone = [lines for lines, *_ in members], len(folders) == 1
+    below = {"lr": "Rate", "grad_norm": "Gradient norm"} if alone else {}
+    below = {key: label for key, label in below.items() if _curve(runs[0], key)[0]}
+    axes, *others = panels = new_panels(7, 4 + 1.1 * len(below), [3.5, *[1] * len(below)])
+    handles, settled, highest = [], [], 0.0
+    for index, lines in enumerate(runs):
+        train = _curve(lines, "train_loss" if y == "loss" else "")
+        key = "val_loss" if y == "loss" else "bits_per_byte"
+        validation = _mean_in_a_band(axes, [_curve(run, key) for run in members[index]], index)
+        (faint,) = axes.plot(*train, color=f"C{index}", alpha=0.35, linewidth=1)
+        (dotted,) = axes.plot(*validation, color=f"C{index}", marker="o", markersize=3.5)
+        handles += [dotted] if not alone else [faint, dotted]
+        labels = ["training", "validation"]
+        if validation[0]:
+            loss, place = min(zip(validation[1], validation[0], strict=True))
+            star = axes.plot(place, loss, "*", color=f"C{index}", markersize=13)
+            if alone:
+                step = next(line["step"] for line in lines if line.get("x") == place)
+                handles, labels = handles + star, [*labels, f"best: {loss:.3f} at step {step:,}"]
+        # The first tenth falls so far that it would flatten the rest.
+        end = max(train[0] + validation[0], default=0)
+        for places, losses in (train, validation):
+            settled += [v for at, v in zip(places, losses, strict=True) if at >= end / 10]
+            highest = max(highest, *losses[:1], 0)
+    if len(settled) > 3:
+        low, high = min(settled), min(max(settled), 1.5 * highest)  # a blow-up leaves by the top
+        axes.set_ylim(low - 0.05 * (high - low) - 1e-3, high + 0.1 * (high - low) + 1e-3)
+    title = "validation (dots) and training (faint)" if not alone and y == "loss" else None
+    labels = [printable(group.label) for group in groups] if not alone else labels
+    for text in axes.legend(handles, labels, frameon=False, title=title).get_texts():
+        text.set_parse_math(False)  # a folder's name is text, even with dollar signs in it
+        text.set_fontfamily(_fonts())
+    axes.set_ylabel("Loss" if y == "loss" else "Validation bits a byte")
+    for panel, (key, label) in zip(others, below.items(), strict=True):
+        panel.plot(*_curve(runs[0], key), color="0.35", linewidth=1)
+        values = _curve(runs[0], key)[1]
+        spiky = key == "grad_norm" and max(values) > 20 * min(values) > 0
+        panel.set(ylabel=label, yscale="log" if spiky else "linear")
+    for panel in panels:
+        panel.grid(alpha=0.2)
+    panels[-1].set_xlabel(AXIS_LABELS[x])
+    panels[-1].locator_params("x", nbins=6)
+    save_chart(axes, path)
+
+
+def _mean_in_a_band(axes: "Axes", curves: list[Curve], colour: int) -> Curve:
+    """Returns the mean, at the places where the first run was evaluated, and draws the band."""
+    places = curves[0][0]
+    if len(curves) == 1 or not all(curve[0] for curve in curves):
+        return curves[0]
+    values = np.array([np.interp(places, *curve) for curve in curves])
+    mean, spread = values.mean(0), values.std(0, ddof=1)
+    axes.fill_between(places, mean - spread, mean + spread, color=f"C{colour}", alpha=0.2, lw=0)
+    return places, mean.tolist()
+
+
+def _fonts() -> list[str]:
+    """matplotlib's own font has no Chinese, among others. Add those that this machine has."""
+    from matplotlib.font_manager import get_font_names
+
+    return ["DejaVu Sans", *sorted(set(FOR_OTHER_SCRIPTS.split(",")) & set(get_font_names()))]
+
+
+def _placed_lines(folder: Path, x: str) -> list[dict]:
+    """The log, with each line's place under "x". A long run's steps are thinned out evenly."""
+    steps = max((line["step"] for line in iter_metrics(folder)), default=None)
+    if steps is None:
+        raise UserError(f"{folder} has no {METRICS} with steps in it. Give a run folder.")
+    lines, tokens, stride = [], 0, steps // MOST_POINTS + 1
+    for line in iter_metrics(folder):
+        tokens = line.get("tokens", tokens)
+        place = line.get("train_seconds") if x == "seconds" else tokens  # only evaluations have it
+        if place is not None and ("val_loss" in line or line["step"] % stride == 0):
+            lines.append(line | {"x": place})
+    return lines
+
+
+def _curve(lines: list[dict], key: str) -> Curve:
+    points = [line for line in lines if isinstance(line.get(key), int | float)]
+    return [line["x"] for line in points], [line[key] for line in points]

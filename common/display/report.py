@@ -1,0 +1,103 @@
+"""The lines that a run begins with."""
+
+import platform
+from collections.abc import Sequence
+from dataclasses import fields
+
+import torch
+
+from .. import __version__
+from ..config import RunConfig, Speedups
+from ..data import count_windows
+from ..formats.edits import Edits
+from ..fp8 import describe_fp8
+from ..measure.audit import Audit
+from ..measure.flops import parameters_of
+from ..measure.probe import probe_report
+from ..model import GPTModel
+from ..planning.values import Plan
+from ..text.dataset import Dataset
+from .edit_rows import edit_rows, left_off_rows, speedups_in
+
+OUTSIDE_THE_MODEL = {"fused_optimizer", "pin_memory", "reuse_memory", "compile", "cuda_graphs"}
+
+
+def row(label: str, text: object) -> str:
+    return f"{label:<14} {text}"
+
+
+def versions() -> dict[str, str]:
+    return {
+        "gptspeed": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "system": f"{platform.system()} {platform.machine()}",
+    }
+
+
+def opening_report(
+    plan: Plan,
+    model: GPTModel,
+    audit: Audit,
+    edits: Edits | None = None,
+    warnings: Sequence[str] = (),
+) -> str:
+    cfg, precision, world = plan.cfg, plan.precision, plan.world
+    wanted = {name for name, on in vars(cfg.speedups).items() if on}
+    left_off = wanted - OUTSIDE_THE_MODEL - speedups_in(model)
+    rows = [
+        ("Measured", audit.describe(precision)),
+        ("fp8 layers", describe_fp8(model) if precision.name == "fp8" else ""),
+        ("Warning", probe_report(precision, world.device, cfg.speedups.onednn)),
+        ("Note", world.note),
+        *problem_rows(cfg, plan.data.dataset, parameters_of(model), world.size),
+        ("Speed-ups", speedup_names(wanted - left_off) or "none"),
+        *edit_rows(model, edits or Edits()),
+        *left_off_rows(model, left_off),
+        ("Kernels", timing_line(plan.execution.timed)),
+        ("Compile", plan.execution.compile_reason),
+        *[("Warning", warning) for warning in warnings],
+        *plan.notes,
+        ("Run folder", plan.folder.path),
+    ]
+    return "\n".join([precision.describe(), *(row(label, text) for label, text in rows if text)])
+
+
+def problem_rows(
+    cfg: RunConfig, dataset: Dataset, parameters: int, ranks: int
+) -> list[tuple[str, str]]:
+    shape, corpus = cfg.model, dataset.corpus
+    passes = cfg.batch_size // ranks // cfg.micro_batch_size
+    epochs = cfg.steps * cfg.batch_size / count_windows(dataset.train, cfg.context_length)
+    decay = f", {cfg.schedule} decay" if cfg.schedule in ("cosine", "linear") else ""
+    traits = ", Qwen3's blocks" * (shape.arch == "qwen3") + ", tied head" * shape.tie_head
+    return [
+        (
+            "Model",
+            f"{cfg.preset or cfg.init_from or cfg.recipe}: {parameters:,} parameters, "
+            f"{shape.n_layers} layers, {shape.n_heads} heads, width {shape.emb_dim}{traits}",
+        ),
+        ("Data", f"{corpus.label}: {len(corpus.tokens):,} tokens ({cfg.tokenizer})"),
+        *[("", note) for note in dataset.notes],
+        (
+            "Batch",
+            f"{cfg.batch_size} x {cfg.context_length} tokens a step: {ranks} rank(s) x "
+            f"{passes} pass(es) x {cfg.micro_batch_size} sequence(s)",
+        ),
+        (
+            "Training",
+            f"{cfg.steps:,} steps ({float(f'{epochs:.2g}'):g} epochs), {cfg.optimizer} at "
+            f"{cfg.lr:g}{decay}, weight decay {cfg.weight_decay:g}, dropout {shape.drop_rate:g}",
+        ),
+    ]
+
+
+def speedup_names(names: set[str]) -> str:
+    return ", ".join(f.name.replace("_", "-") for f in fields(Speedups) if f.name in names)
+
+
+def timing_line(timed: dict) -> str:
+    return ", ".join(
+        f"{name.replace('_', '-')} was timed at {gain:.2f}x the speed of the plain form"
+        for name, gain in timed.get("gains", {}).items()
+    )

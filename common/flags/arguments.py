@@ -1,0 +1,75 @@
+"""Pieces of argparse that every command uses. Nothing here imports torch, so --help is instant."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from ..config import PRECISIONS
+from ..support.errors import UserError
+
+
+class _Help(argparse.HelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str:
+        plain = action.default in (None, argparse.SUPPRESS) or action.nargs == 0
+        return f"{action.help}{'' if plain else ' (default: %(default)s)'}"
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, description: str | None, prog: str | None = None) -> None:
+        # Abbreviations would stop working whenever a new flag made them ambiguous.
+        super().__init__(
+            prog, "%(prog)s [options]", description, formatter_class=_Help, allow_abbrev=False
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See --help.")
+
+
+def whole(minimum: int, maximum: int = 2**53) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not minimum <= int(text) <= maximum:
+            limit = f"at least {minimum}" if int(text) < minimum else f"at most {maximum}"
+            raise argparse.ArgumentTypeError(f"must be {limit}, not {text}")
+        return int(text)
+
+    return whole_number
+
+
+def real(allowed: Callable[[float], bool], wording: str) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not (math.isfinite(float(text)) and allowed(float(text))):
+            raise argparse.ArgumentTypeError(f"must be {wording}, not {text}")
+        return float(text)
+
+    return number
+
+
+def positive(text: str) -> float:
+    return real(lambda value: value > 0, "above 0")(text)
+
+
+def non_negative(text: str) -> float:
+    return real(lambda value: value >= 0, "0 or more")(text)
+
+
+def path(text: str) -> Path:
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise UserError(f"{text}: there is no such user. Give the whole path.") from None
+
+
+def add_device_options(parser: Parser, precisions: tuple[str, ...] = PRECISIONS) -> None:
+    add = parser.add_argument_group("hardware").add_argument
+    add("--device", default="auto", help="auto, cpu, cuda, cuda:N, mps or xpu")
+    add("--precision", choices=precisions, default="auto", help="number format of the matmuls")
+
+
+def add_model_options(parser: Parser) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add("--model", required=True, help="run folder, gpt2[-medium|-large|-xl], Hub id or .pth file")
+    add("--n-heads", type=whole(1), help="of a .pth file (default: GPT-2's, at GPT-2's widths)")
+    add("--tokenizer", help="gpt2, bytes or a folder (default: the model's own, else gpt2)")
+    add("--edit", type=path, metavar="FILE", help="the edit that the model was trained with")

@@ -1,0 +1,113 @@
+"""From a command line, and any config file that it names, to Options."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from ..config import Speedups
+from ..support.errors import UserError, quoted
+from ..text.request import add_data_options
+from .arguments import Parser, add_device_options
+from .config_file import read_config
+from .options import Options, flag
+
+Flags = dict[str, Any]  # the flags that were given, under the names of Options' fields
+
+DESCRIPTIONS = {
+    "orig": "Train a GPT by the book's recipe: fp32 and hand-written layers.",
+    "train": "Train a GPT on one device, with every optimisation that pays there.",
+    "ddp": "Train a GPT on several devices, one process each.",
+    "fsdp": "Train a GPT on several devices, each holding a share of the model.",
+}
+SHAPE = ("n_layers", "emb_dim", "tie_head", "arch")
+# Flags that say one thing in different ways. Giving one overrules a file's value for the others.
+RIVALS = (
+    ("steps", "epochs", "minutes"),
+    ("batch_size", "batch_tokens"),
+    ("tokenizer", "vocab_size"),
+)
+
+
+def parse_options(script: str, argv: Sequence[str] | None = None) -> Options:
+    """`script` is orig, train, ddp or fsdp."""
+    parser = build_parser(script)
+    return options_from(given_flags(parser, argv), parser, script)
+
+
+def options_from(given: Flags, parser: Parser, script: str) -> Options:
+    """The flags that were given, over those of --config, over the values that `script` works by."""
+    if "config" in given:
+        in_file = given_flags(parser, read_config(given["config"], parser))
+        given = under(given, without_edit(in_file, given.get("edit"), given["config"]))
+    if script == "orig":
+        given |= {f.name: False for f in fields(Speedups)}
+        given |= {"recipe": "book", "optimizer": "adamw", "precision": "fp32"}
+    known = {f.name for f in fields(Options)}  # a command such as plan.py has flags of its own
+    options = Options(script, **{name: value for name, value in given.items() if name in known})
+    _refuse_conflicts(options)
+    return options
+
+
+def build_parser(script: str, prog: str | None = None) -> Parser:
+    parser = Parser(DESCRIPTIONS[script], prog)
+    add_data_options(parser)
+    add_device_options(parser, *[("auto", "fp32")] * (script == "orig"))
+    declared = [f for f in fields(Options) if script in f.metadata.get("scripts", ())]
+    for title in dict.fromkeys(f.metadata["group"] for f in declared):
+        group = parser.add_argument_group(title)
+        for f in (f for f in declared if f.metadata["group"] == title):
+            group.add_argument(flag(f.name), default=f.default, **f.metadata["argparse"])
+    return parser
+
+
+def given_flags(parser: Parser, argv: Sequence[str] | None) -> Flags:
+    blank = Namespace(**dict.fromkeys(action.dest for action in parser._actions))
+    return {k: v for k, v in vars(parser.parse_args(argv, blank)).items() if v is not None}
+
+
+def flags_in(file: Path) -> Flags:
+    parser = build_parser("ddp")
+    return given_flags(parser, read_config(str(file), parser))
+
+
+def without_edit(in_file: Flags, given_edit: object, file: object) -> Flags:
+    """A file may come from anyone, so the code that it names runs only if the command names it."""
+    if "edit" in in_file and given_edit is None:
+        raise UserError(
+            f"{file} is for an edited model, and an edit runs only if the command itself names "
+            f"it. Add {quoted('--edit', in_file['edit'])}, or delete that line of the file."
+        )
+    return {name: value for name, value in in_file.items() if name != "edit"}
+
+
+def under(given: Flags, fallback: Flags) -> Flags:
+    """`given`, and whatever of `fallback` it does not overrule."""
+    overruled = {name for names in RIVALS if given.keys() & names for name in names}
+    if "init_from" in given:
+        overruled |= {"preset", "n_heads", "vocab_size", *SHAPE}
+    if "preset" in given:
+        overruled |= {"init_from", "n_layers", "emb_dim", "n_heads"}
+    return {k: v for k, v in fallback.items() if k not in overruled} | given
+
+
+def _refuse_conflicts(options: Options) -> None:
+    def given(*names: str) -> list[str]:
+        return [flag(name) for name in names if getattr(options, name) is not None]
+
+    sizes = given("preset", "vocab_size", *SHAPE) if options.init_from else []
+    resume = options.resume
+    conflicts = {
+        f"Give {' or '.join(given(*names)[:2])}, not both.": given(*names)[1:] for names in RIVALS
+    } | {
+        f"--init-from sets the model's size: leave out {' and '.join(sizes)}.": sizes,
+        "--task-data needs --task.": options.task_data and not options.task and not resume,
+        "--resume needs --out, the run folder to continue.": resume and not options.out,
+        "--dry-run starts afresh: leave out --resume.": resume and options.dry_run,
+        "--no-save contradicts --resume, --save-every and --keep-every: leave it out.": (
+            options.no_save and (resume or options.save_every or options.keep_every)
+        ),
+    }
+    if found := [message for message, applies in conflicts.items() if applies]:
+        raise UserError(" ".join(found))

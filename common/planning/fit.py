@@ -1,0 +1,107 @@
+"""Choose the sequences of a forward pass, and the form of the loss, to suit the memory."""
+
+from dataclasses import dataclass, replace
+
+from ..config import ModelConfig, Speedups
+from ..flags.options import Options
+from ..measure.memory import estimate_bytes, gigabytes
+from ..support.errors import UserError
+from .batch import divisors
+from .machine import Machine
+
+CPU_MICRO_BATCH_TOKENS = 2048  # a CPU gains nothing from more at once
+PLAIN_LOSS_TOKENS = 4096  # a GPU's passes may shrink to this to make room for the plain loss
+HOPELESS = 1.5  # times the memory: no error of the estimate is this large
+
+
+@dataclass(frozen=True)
+class Fit:
+    micro_batch_size: int
+    speedups: Speedups
+    estimated_bytes: int
+    warning: str
+
+
+@dataclass(frozen=True)
+class MemoryModel:
+    options: Options
+    model: ModelConfig
+    context_length: int
+    batch_size: int
+    muon: bool
+    machine: Machine
+
+    @property
+    def share(self) -> int:
+        return self.batch_size // self.machine.ranks
+
+    def needs(self, size: int, speedups: Speedups, shards: int | None = None) -> int:
+        options, precision = self.options, self.machine.precision
+        shards = shards or (self.machine.ranks if options.script == "fsdp" else 0)
+        return estimate_bytes(
+            *(self.model, speedups, self.context_length, size),
+            *(precision.dtype, precision.hardware.device_type),
+            muon=self.muon,
+            accumulating=size < self.share,
+            ddp=options.script == "ddp" and not shards,
+            shards=shards,
+        )
+
+    def largest(self, speedups: Speedups) -> int:
+        """0 if not even one sequence leaves the room that a default should."""
+        room = self.machine.usable_bytes
+        return max((n for n in divisors(self.share) if self.needs(n, speedups) <= room), default=0)
+
+    def fit(self, speedups: Speedups) -> Fit:
+        options, machine = self.options, self.machine
+        size = self.largest(speedups) or 1
+        if options.micro_batch_size:
+            size = min(options.micro_batch_size, self.share)
+        elif machine.is_cpu and options.script != "orig":
+            most = min(size, max(CPU_MICRO_BATCH_TOKENS // self.context_length, 1))
+            size = max(n for n in divisors(self.share) if n <= most)
+        if speedups.compile and machine.precision.hardware.is_gpu and options.chunked_loss is None:
+            # The compiler fuses the plain loss, but would unroll the chunks.
+            plain = replace(speedups, chunked_loss=False)
+            fits = min(self.largest(plain), size)
+            busy = fits * self.context_length >= PLAIN_LOSS_TOKENS and not options.micro_batch_size
+            if fits == size or busy:
+                size, speedups = fits, plain
+        needs, warning = self.needs(size, speedups), ""
+        # A recording holds a pass's memory for good, so evaluation needs its own beside it. And a
+        # batch that has to be cut into passes keeps the GPU busy without one.
+        roomy = options.cuda_graphs or 2 * needs <= machine.usable_bytes
+        if size < self.share or not roomy:
+            speedups = replace(speedups, cuda_graphs=False)
+        if needs > machine.memory_bytes:
+            warning = (
+                f"This run needs about {gigabytes(needs)} of memory at {size} sequence(s) a pass, "
+                f"and {machine.precision.hardware.name} has {gigabytes(machine.memory_bytes)} "
+                f"for it. {self.remedy(speedups)}"
+            )
+            # Weights and optimizer state are no estimate.
+            if (
+                needs > HOPELESS * machine.memory_bytes
+                or self.needs(0, speedups) > machine.memory_bytes
+            ):
+                raise UserError(warning)
+        return Fit(size, speedups, needs, warning and f"{warning} Trying it all the same.")
+
+    def remedy(self, speedups: Speedups) -> str:
+        memory = self.machine.memory_bytes
+        if self.needs(1, speedups) <= memory:
+            return smaller_batch_advice(self.largest(speedups) or 1)
+        if self.needs(1, replace(speedups, activation_checkpointing=True)) <= memory:
+            ways = ["--activation-checkpointing" + " with 01" * (self.options.script == "orig")]
+        else:
+            ways = []
+        # On a CPU, more ranks would only share the same memory.
+        counts = () if self.machine.is_cpu else (2**power for power in range(1, 11))
+        fitting = (n for n in counts if self.needs(1, speedups, n) <= self.machine.usable_bytes)
+        if ranks := next(fitting, None):
+            ways.append(f"03_opt_multi_gpu_fsdp.py on {ranks} ranks or more")
+        return f"Use {', or '.join([*ways, 'a smaller --preset or --context-length'])}."
+
+
+def smaller_batch_advice(size: int) -> str:
+    return f"Use --micro-batch-size {size}, which trains on the same batches in less memory."

@@ -1,0 +1,118 @@
+"""--recipe modern: the tokenizer, shape and regularisation that suit a text and a budget.
+
+docs/recipes.md states these rules in words. A flag always overrules them.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..config import ModelConfig
+from ..distributed import World
+from ..flags.options import Options
+from ..measure.flops import count_parameters, flops_per_token
+from .machine import Machine
+
+
+class Size(NamedTuple):
+    vocab_size: int
+    context_length: int
+    emb_dim: int
+    n_heads: int
+    n_layers: int
+    batch_size: int
+
+
+SIZES = (
+    Size(512, 64, 64, 2, 2, batch_size=8),
+    Size(1024, 128, 64, 2, 2, batch_size=8),
+    Size(2048, 128, 96, 3, 2, batch_size=16),
+    Size(2048, 128, 128, 4, 2, batch_size=16),
+    Size(2048, 256, 128, 2, 4, batch_size=8),
+    Size(4096, 256, 192, 3, 4, batch_size=16),
+    Size(4096, 256, 256, 4, 6, batch_size=32),
+    Size(8192, 512, 384, 6, 6, batch_size=32),
+    Size(16384, 512, 512, 8, 8, batch_size=64),
+    Size(32768, 1024, 768, 12, 12, batch_size=64),
+)
+# The budget without --minutes. The last is for a described card whose speed is not known.
+DEFAULT_CPU_FLOPS, DEFAULT_GPU_MINUTES, DEFAULT_GPU_FLOPS = 1e13, 3, 5e15
+FEWEST_STEPS = 1000  # on a GPU, the batch grows only while the run still has this many
+WEIGHTS_PER_BYTE = 1.5  # a larger model would mostly learn the text by heart
+MOST_EPOCHS = 40
+TOO_SHORT_NOTE = (
+    f". But past {MOST_EPOCHS} epochs the model could learn this text by heart, so it stops at "
+    "{:,}: more text would fill the time"
+)
+LARGEST_NOTE = (
+    "this is the largest size that the modern recipe chooses by itself, however long the run. "
+    "For a larger one, give --preset, or --n-layers and --emb-dim"
+)
+
+
+@dataclass(frozen=True)
+class Budget:
+    size: Size
+    flops: float
+    minutes: float | None = None  # to fill, if no flag gives the run's length
+
+
+def choose_budget(options: Options, text_bytes: int, machine: Machine, world: World) -> Budget:
+    """The size, and the FLOPs that the minutes buy at that size. A GPU is slower on a narrower
+    model, so each smaller size that comes into question is timed in its turn."""
+    minutes = None if options.steps or options.dry_run else options.minutes
+    size = choose_size(text_bytes, math.inf)
+    if not minutes and (machine.is_cpu or not machine.flops_per_second(model_of(size), world)):
+        flops = DEFAULT_CPU_FLOPS if machine.is_cpu else DEFAULT_GPU_FLOPS
+        return Budget(choose_size(text_bytes, flops), flops)
+    while True:
+        flops = machine.flops_in(minutes or DEFAULT_GPU_MINUTES, model_of(size), world)
+        affordable = choose_size(text_bytes, flops)
+        if SIZES.index(affordable) >= SIZES.index(size):
+            break
+        size = affordable
+    has_length = options.steps or options.epochs or options.minutes
+    return Budget(
+        size, flops, None if has_length or options.script == "fsdp" else DEFAULT_GPU_MINUTES
+    )
+
+
+def model_of(size: Size) -> ModelConfig:
+    return ModelConfig(*size[:5], tie_head=True, arch="qwen3")
+
+
+def choose_size(text_bytes: int, flops: float) -> Size:
+    """The largest that the text can fill, and that the budget can train."""
+    for size in reversed(SIZES):
+        model = model_of(size)
+        weights = count_parameters(model)
+        tokens = flops / flops_per_token(model, size.context_length)
+        enough = 1.5 * weights * (weights / 7e5) ** 0.3  # tokens: 7 a weight at 124M
+        if weights <= WEIGHTS_PER_BYTE * text_bytes and tokens >= enough:
+            return size
+    return SIZES[0]
+
+
+def vocab_to_learn(options: Options, budget: Budget | None) -> int | None:
+    if options.vocab_size or not budget or options.init_from or options.tokenizer:
+        return options.vocab_size
+    return budget.size.vocab_size
+
+
+def heads_for(emb_dim: int) -> int:
+    """As many as leave each at least 32 features, in the pairs that RoPE needs."""
+    counts = range(1, max(emb_dim // 32, 1) + 1)
+    return max(n for n in counts if n == 1 or emb_dim % (2 * n) == 0)
+
+
+def regularisation(epochs: float, steps_per_epoch: float, lr: float) -> tuple[float, float]:
+    """The dropout and the weight decay. Both grow with the number of epochs."""
+    dropout = round(min(max(0.05 * math.log2(epochs / 4.5), 0), 0.2) * 20) / 20
+    # Weight decay makes a weight forget its past in 1 / (lr * decay) steps.
+    memory_in_steps = max(7.5 / epochs, 0.5) * steps_per_epoch
+    decay = min(max(1 / (lr * memory_in_steps), 0.1), 4.0)
+    return dropout, float(f"{decay:.2g}")
+
+
+def most_steps(windows: int, batch_size: int) -> int:
+    return math.ceil(MOST_EPOCHS * windows / batch_size)

@@ -1,0 +1,40 @@
+"""Find the weights, the tokenizer and the edit with which a run starts."""
+
+from ..flags.options import Options
+from ..formats.architectures import edits_in, meta_model
+from ..formats.checkpoint import Checkpoint
+from ..formats.edits import FUNCTION, compare_edits, load_edit
+from ..formats.weights import load_pretrained
+from ..support.errors import UserError
+from ..text.learn import learn_tokenizer
+from ..text.request import DataRequest
+from ..text.tokenizer import load_tokenizer
+from .values import Start
+
+
+def choose_start(options: Options, request: DataRequest, vocab_size: int | None) -> Start:
+    """`vocab_size` is that of a tokenizer to be learnt from the text, if one is."""
+    if options.init_from:
+        stored = load_pretrained(options.init_from, options.n_heads, options.tokenizer)
+        edit = load_edit(options.edit, stored.edits)
+        return Start(stored.tokenizer, stored.cfg, stored.weights, None, stored.edits, edit)
+    edit = load_edit(options.edit)  # first, as a mistake in it shows sooner
+    if vocab_size:
+        return Start(learn_tokenizer(request, vocab_size), edit=edit)
+    return Start(load_tokenizer(options.tokenizer or "gpt2"), edit=edit)
+
+
+def resumed_start(options: Options, saved: Checkpoint, from_previous: bool) -> Start:
+    own = saved.tokenizer
+    given = options.tokenizer
+    if given and given != own.name and load_tokenizer(given).fingerprint != own.fingerprint:
+        raise UserError(
+            f"Cannot resume {options.out}: --tokenizer was {own.name} and is now {given}. "
+            "Leave it out, or choose another --out."
+        )
+    edit = load_edit(options.edit, saved.edits)
+    if saved.edits:  # the rest of the edits can be compared only once the model is built
+        present = edits_in(meta_model(saved.cfg.model)).code
+        present = saved.edits.code | {FUNCTION: edit.fingerprint} if edit else present
+        compare_edits(saved.edits.code, present, str(options.out), strict=True)
+    return Start(own, saved.cfg.model, saved.weights, saved, saved.edits, edit, from_previous)

@@ -1,6 +1,0 @@
-from ...run.arguments import *  # noqa: F403
-from ...text.request import text_encoding
-
-
-def encoding(name: str) -> str:
-    return text_encoding(name)

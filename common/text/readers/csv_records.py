@@ -1,0 +1,136 @@
+"""Records from CSV and TSV, as programs and spreadsheets save them."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice
+
+from ...support.errors import UserError
+from ..wording import quoted
+from . import fields
+from .fields import folded
+
+DELIMITERS = ",;\t|"
+LINES_TO_JUDGE_BY = 200
+
+
+def csv_records(
+    blocks: Iterable[str], label: str, suffix: str, wanted: Sequence[str], rules: int = 3
+) -> Iterator[dict | None]:
+    """None stands for a row that is no record: a title, or the header once more."""
+    csv.field_size_limit(max(csv.field_size_limit(), fields.MAX_RECORD_CHARS))
+    lines = _lines(blocks, label)
+    head = list(islice(lines, LINES_TO_JUDGE_BY))
+    names = {folded(name) for name in wanted or fields.TEXT_NAMES}
+    dialect, header_row = _layout(head, suffix, names, rules)
+    reader = csv.reader(chain(head, lines), strict=True, **dialect)
+    header: list[str] = []
+    line = 1
+    try:
+        for number, row in enumerate(reader):
+            if number == header_row:
+                header = _header(row, names, label)
+            elif number < header_row or [cell.strip() for cell in row] == header:
+                yield from [None] * _is_filled(row)
+            elif _is_filled(row[len(header) :]):
+                raise UserError(
+                    f"{label}, line {line:,}, has {len(row)} cells under a header of {len(header)}."
+                    f" Put quotation marks around a text that holds {dialect['delimiter']!r}."
+                )
+            elif rules > 2 and (merged := _merged_rows(row, dialect["delimiter"])):
+                yield from (dict(zip(header, cells, strict=False)) for cells in merged)
+            elif _is_filled(row):
+                yield {name: cell for name, cell in zip(header, row, strict=False) if name}
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise fields.too_long(f"{label}, line {line:,},") from None
+        raise UserError(
+            f"{label}, line {line:,}, is not valid CSV ({error}). It is cut short, or a quotation "
+            "mark inside a quoted cell is not doubled. Mend it, or export it again."
+        ) from None
+
+
+def _merged_rows(row: list[str], delimiter: str) -> list[list[str]]:
+    """A stray quotation mark makes one cell of everything up to the next. Gives those rows back."""
+    spanning = [place for place, cell in enumerate(row) if "\n" in cell]
+    if len(spanning) != 1 or len(row) < 2:
+        return []
+    cells = [f'"{cell}"' if place in spanning else cell for place, cell in enumerate(row)]
+    rows = [line.split(delimiter) for line in delimiter.join(cells).split("\n") if line]
+    if not all(len(part) == len(row) and part[0].strip() for part in rows):
+        return []
+    # Lines of real text do not have a row's number of tabs, but they may have its commas.
+    return rows if delimiter == "\t" or all(part[0].isdigit() for part in rows) else []
+
+
+def _layout(head: list[str], suffix: str, names: set[str], rules: int) -> tuple[dict, int]:
+    """csv.Sniffer is misled by prose and by titles, so try each delimiter on the first rows."""
+    trials = []
+    for delimiter in dict.fromkeys(("\t" if suffix == ".tsv" else "") + DELIMITERS):
+        dialect: dict = {"delimiter": delimiter}
+        rows, well_quoted = _rows(head, dialect)
+        if not well_quoted and delimiter == "\t":  # much TSV is written with no quoting at all
+            dialect["quoting"] = csv.QUOTE_NONE
+        widths = Counter(_filled(row) for row in rows if _is_filled(row))
+        usual = max(widths, key=lambda width: (widths[width], width), default=0)
+        named = [i for i, row in enumerate(rows[:20]) if names & set(map(folded, row))]
+        full = [i for i, row in enumerate(rows) if _filled(row) >= usual]
+        if rules > 2 and full and rows[0][:1] == [""] and _filled(rows[0]) == usual - 1 > 0:
+            full.insert(0, 0)  # pandas gives the column of its index no name
+        place = ([i for i in named if i in full] or named or full or [0])[0]
+        header = rows[place] if rows else []
+        if len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]):
+            dialect["skipinitialspace"] = True
+        fitting = sum(len(row) == len(header) for row in rows) / max(sum(map(bool, rows)), 1)
+        score = (bool(named), len(header) > 1 and fitting > 0.5, fitting, well_quoted)
+        trials.append((score, dialect, place))
+    return max(trials, key=lambda trial: trial[0])[1:]
+
+
+def _rows(head: list[str], dialect: dict) -> tuple[list[list[str]], bool]:
+    rows: list[list[str]] = []
+    with suppress(csv.Error):  # the real reading reports it, with its line
+        rows.extend(csv.reader(head, **dialect))
+    try:
+        list(csv.reader(head, strict=True, **dialect))
+    except csv.Error as error:
+        return rows, "end of data" in str(error)  # the head may end inside a cell
+    return rows, True
+
+
+def _header(row: list[str], names: set[str], label: str) -> list[str]:
+    header = [cell.strip() for cell in row]
+    if twice := [n for n in header if folded(n) in names and header.count(n) > 1]:
+        raise UserError(f"{label} has two columns called {quoted(twice[0])}. Rename one.")
+    is_data = any(re.search(r"^\d+$|\n|.{60}|\s.*[.!]$|。", cell) for cell in header)
+    is_data = is_data or (len(header) == 1 and len(header[0].split()) > 3)
+    if is_data and not names & set(map(folded, header)):
+        raise fields.NoTextField(
+            f"{label} seems to have no header row. Add one that calls the text's column text, or "
+            "name that column's first cell in --text-field."
+        )
+    return header
+
+
+def _filled(row: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
+
+
+def _is_filled(row: list[str]) -> bool:
+    return any(map(str.strip, row))
+
+
+def _lines(blocks: Iterable[str], label: str) -> Iterator[str]:
+    rest: list[str] = []
+    for block in blocks:
+        *lines, last = block.split("\n")  # splitlines would also cut at U+2028
+        for line in lines:
+            yield "".join([*rest, line, "\n"]).removeprefix("\ufeff")
+            rest = []
+        rest.append(last)
+        if sum(map(len, rest)) > fields.MAX_RECORD_CHARS:
+            raise fields.too_long(label)
+    yield "".join(rest)

@@ -1,0 +1,115 @@
+"""Which field of a record is the text, and how its value becomes a document."""
+
+from collections.abc import Sequence
+from itertools import compress
+
+from ...support.errors import UserError
+from ..wording import quoted, some_of
+
+MAX_RECORD_CHARS = 2**26
+RECORDS_TO_JUDGE_BY = 100
+TEXT_NAMES = ("text", "messages", "conversations", "content", "body", "document", "story")
+ID_NAMES = ("input_ids", "token_ids", "tokens", "ids")
+MASK = "attention_mask"
+SPEAKER_AND_SPEECH = (("role", "content"), ("from", "value"))  # OpenAI's form, ShareGPT's
+
+
+class NoTextField(UserError):
+    """Inside a folder, this marks a table that is not the data."""
+
+
+def too_long(place: str) -> UserError:
+    return UserError(
+        f"{place} has a record of over {MAX_RECORD_CHARS:,} characters. Look for a quotation mark "
+        "that is never closed, split the record, or save its text as a .txt file."
+    )
+
+
+def folded(name: object) -> str:
+    return str(name).strip().casefold()
+
+
+def choose_fields(records: Sequence[dict], wanted: Sequence[str], label: str) -> list[str]:
+    """The fields asked for, else the obvious one; as the file spells them."""
+    names = list(dict.fromkeys(name for record in records for name in record))
+    listing = f"Its fields are {some_of([quoted(name) for name in names], 20) or 'none'}."
+
+    def spelt(name: str) -> str | None:
+        alike = [found for found in names if folded(found) == folded(name)]
+        if alike and name not in alike:
+            return alike[0]
+        return name if alike or any(value_of(r, name) is not None for r in records) else None
+
+    if missing := [name for name in wanted if spelt(name) is None]:
+        raise NoTextField(
+            f"{label} has no field {quoted(missing[0])}. {listing} Name one in --text-field."
+        )
+    if wanted:
+        return [spelt(name) or name for name in wanted]
+    texts = {name: [t for r in records if (t := as_text(r.get(name)))] for name in names}
+    named = [name for name in map(spelt, TEXT_NAMES) if name is not None]
+    if named and folded(named[0]) == "text":
+        return named[:1]
+    worded = [name for name in names if any(c.isalpha() for t in texts[name] for c in t[:99])]
+    prose = [name for name in worded if sum(map(is_prose, texts[name])) > len(texts[name]) / 2]
+    for candidates in ([n for n in named if n in worded], prose, worded if len(names) == 1 else []):
+        if len(candidates) == 1:
+            return candidates
+        if candidates:
+            break
+    for name in filter(None, map(spelt, ID_NAMES)):
+        if any(as_ids(record, name) for record in records):
+            return [name]
+    likely = [name for name in names if name in prose or not texts[name]] if prose else worded
+    example = " ".join(map(quoted, likely[:4] or ["NAME"]))
+    raise NoTextField(
+        f"{label} has no obvious text field. {listing} Name one or more, as in "
+        f"--text-field {example}."
+    )
+
+
+def is_prose(text: str) -> bool:
+    """Words, where an id, a date or an address has none. Not every script spaces them."""
+    start = text[:200]
+    return sum(map(str.isalpha, start)) > 5 and (start.count(" ") > 0 or not start.isascii())
+
+
+def value_of(record: dict, name: str) -> object:
+    if name in record:
+        return record[name]
+    outer, dot, inner = name.partition(".")  # a.b reaches inside a
+    if dot and isinstance(record.get(outer), dict):
+        return value_of(record[outer], inner)
+    return next((value for key, value in record.items() if folded(key) == folded(name)), None)
+
+
+def as_text(value: object) -> str:
+    """Empty for a value that holds none."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list):
+        return "\n".join(filter(None, map(_list_item, value)))
+    if isinstance(value, bytes):  # older Parquet writers leave strings unmarked
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return ""
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    return str(value) if is_number and value == value else ""  # pandas writes NaN for a gap
+
+
+def as_ids(record: dict, name: str) -> list[int]:
+    """The token ids in a field, less any padding. Empty for a value that holds none."""
+    ids, mask = value_of(record, name), record.get(MASK)
+    if not isinstance(ids, list) or set(map(type, ids)) != {int}:
+        return []
+    return list(compress(ids, mask)) if isinstance(mask, list) and len(mask) == len(ids) else ids
+
+
+def _list_item(item: object) -> str:
+    if not isinstance(item, dict):
+        return item if isinstance(item, str) else ""
+    for speaker, speech in SPEAKER_AND_SPEECH:
+        if item.get(speaker) and (said := as_text(item.get(speech))):
+            return f"{item[speaker]}: {said}"
+    return as_text(item.get("text")) if item.get("type") == "text" else ""

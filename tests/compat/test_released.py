@@ -1,0 +1,102 @@
+"""What the releases offered still works: their names, their flags and their scripts."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import interface
+from common.config import Speedups
+from common.model import GPTModel
+from helpers import QUICK, ROOT, SMALL, TUNED, call, fork_all, losses, write_story
+
+RELEASES = [ROOT / "tests" / "released" / version for version in ("0.1", "0.2")]
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+LOSSES = [  # as each release computed them
+    pytest.param(release, case, values, id=f"{release.name} {case}")
+    for release in RELEASES
+    for case, values in json.loads((release / "losses.json").read_bytes()).items()
+]
+
+
+def accepts_old_calls(old, new):
+    """The old parameters come first, in order, and whatever is new has a default."""
+    old, new = old.split(), new.split()
+    collecting = [name for name in old if name.startswith("*")]
+    named = [name for name in old if name not in collecting]
+    kept = all(b in (a, f"{a}=") for a, b in zip(named, new, strict=False))
+    added = all(name.endswith("=") or name.startswith("*") for name in new[len(named) :])
+    return len(new) >= len(named) and kept and added and set(collecting) <= set(new)
+
+
+def test_the_comparison_of_signatures_can_fail():
+    assert accepts_old_calls("a b=", "a b= c=")
+    assert not any(accepts_old_calls("a b=", new) for new in ("a", "a b", "a c=", "a b= c", "b= a"))
+
+
+@each_release
+def test_every_name_keeps_its_signature_and_every_flag_its_choices(release):
+    released = json.loads((release / "interface.json").read_bytes())
+    for module, names in released["names"].items():
+        for name, old in names.items():
+            new = interface.describe(module, name)
+            assert old is None or accepts_old_calls(old, new), (module, name, old, new)
+    today = interface.flags(ROOT)
+    for command, flags in released["flags"].items():
+        for flag, choices in flags.items():
+            assert set(choices.split()) <= set(today[command][flag].split()), (command, flag)
+
+
+@pytest.mark.parametrize("old_script", [True, False], ids=["old", "new"])
+@pytest.mark.parametrize(("release", "case", "expected"), LOSSES)
+def test_the_released_flags_give_the_released_losses(release, case, expected, old_script):
+    script, *flags = case.split()
+    flags += ["--data", write_story(), "--steps", 5, "--out", "run"]
+    call((release if old_script else ROOT / "ch05_training_speed") / script, *QUICK, *flags).ok()
+    assert losses("run") == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_readers_copies_of_02_and_03_run_on_two_ranks():
+    scripts = [script for release in RELEASES for script in sorted(release.glob("0[23]*.py"))]
+    flags = [*QUICK, "--data", write_story(), "--steps", 5, "--micro-batch-size", 1]
+    fork_all(*([script, *flags, "--out", n] for n, script in enumerate(scripts)), ranks=2).ok()
+    expected = json.loads((RELEASES[0] / "losses.json").read_bytes())["01_opt_single_gpu.py"]
+    assert [losses(str(n)) for n in range(3)] == [pytest.approx(expected, abs=1e-4)] * 3
+
+
+def test_the_old_call_forms_still_act():
+    from common import faster
+    from common.options import parse_options
+
+    model = GPTModel(SMALL, Speedups(pad_vocab=True, fused_attention=True))
+    assert len(model.out_head.weight) == 320 and model.speedups.fused_attention
+    layer = torch.nn.ReLU()
+    faster.swap(layer, "forward", lambda layer, x: x.clamp(min=0), faster.example(8))
+    assert "forward" in vars(layer) and parse_options("train", []).precision == "auto"
+
+
+def test_a_copy_of_the_old_01_says_that_it_cannot_apply_an_edit():
+    Path("idea.py").write_text("def edit(model): pass")
+    old = RELEASES[1] / "01_opt_single_gpu.py"
+    call(old, *QUICK, "--dry-run", "--edit", "idea.py").refused("does not apply --edit")
+
+
+def test_a_learnt_tokenizer_and_its_token_cache_of_format_2_resume(monkeypatch):
+    shutil.copytree(ROOT / "tests" / "formats" / "v2" / "learnt", "v2")
+    monkeypatch.setenv("GPTSPEED_CACHE", "v2/cache")
+    flags = [
+        "--device",
+        "cpu",
+        "--data",
+        write_story(),
+        "--out",
+        "v2/run",
+        "--resume",
+        "--steps",
+        4,
+    ]
+    assert "reused from the cache" in call(TUNED, *flags).ok().out
+    assert losses("v2/run") == pytest.approx(losses("v2/unbroken"), abs=1e-4)

@@ -1,0 +1,41 @@
+"""The fingerprints by which stock code is known."""
+
+import json
+import runpy
+from pathlib import Path
+
+from common.support import stock
+
+SOURCE = "SCALE = 2\ndef helper(x):\n    return x + 1\ndef edit(x):\n    return helper(x) * SCALE\n"
+
+
+def test_the_fingerprints_are_current():
+    """If you have edited a lesson file to try an idea, this is meant to fail: leave it so.
+
+    Only to ship a change as the new stock code, run `python -m common.support.stock`.
+    """
+    assert stock.current_table() == json.loads(stock.TABLE.read_bytes())
+
+
+def test_comments_and_layout_do_not_count_and_all_else_does():
+    def fingerprint(source):
+        path = Path(f"{stock.digest(source)}.py").resolve()
+        path.write_text(source)
+        scope = {"__name__": "mine"}
+        exec(compile(source, str(path), "exec"), scope)
+        return stock.edit_fingerprint(scope["edit"])
+
+    plain = fingerprint(SOURCE)
+    tidied = SOURCE.replace("edit(x):", 'edit(\n  x: int,\n):  # why\n    """Doc."""')
+    assert fingerprint(f"\n\n{tidied}") == plain
+    changes = [("* SCALE", "/ SCALE"), ("x + 1", "x + 1.0"), ("= 2", "= 3")]
+    assert len({plain, *(fingerprint(SOURCE.replace(*change)) for change in changes)}) == 4
+
+
+def test_a_file_that_was_changed_back_cannot_vouch_for_the_code_that_is_running():
+    Path("mine.py").write_text(SOURCE)
+    plain = stock.source_fingerprint(runpy.run_path(str(Path("mine.py").resolve()))["helper"])
+    Path("mine.py").write_text(SOURCE.replace("x + 1", "x + 2"))
+    running = runpy.run_path(str(Path("mine.py").resolve()))["helper"]
+    Path("mine.py").write_text(SOURCE)
+    assert stock.source_fingerprint(running) != plain

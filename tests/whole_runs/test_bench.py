@@ -1,0 +1,137 @@
+"""That the ladder and the benchmark run and judge rightly. No test here depends on a speed."""
+
+import json
+from argparse import Namespace
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+
+from bench import learning, race
+from bench.ladder import Rung, as_words, build_rungs, judge
+from bench.launch import Timings
+from bench.peer import build_peer
+from common.flags.parser import parse_options
+from common.measure.cards import described_cards
+from common.measure.flops import count_parameters
+from helpers import CPU, SCRIPTS, SMALL, call, write_story
+
+
+def rungs_on(hardware):
+    return build_rungs(hardware, Namespace(batch=4, precision="auto", ranks=[2], skip=[]))
+
+
+@pytest.mark.parametrize(
+    ("card", "precision", "off"),
+    [
+        ("T4", "fp16", {"chunked_loss", "onednn", "reuse_memory", "recompute_gelu"}),
+        ("A100", "bf16", {"chunked_loss", "onednn", "reuse_memory", "recompute_gelu"}),
+        ("Apple", "fp32", {"compile", "onednn", "reuse_memory", "recompute_gelu", "pin_memory"}),
+    ],
+)
+def test_the_top_rung_is_what_the_manual_says_of_a_long_run(card, precision, off):
+    top = next(r for r in rungs_on(described_cards()[card]) if r.name == "larger batch").flags
+    never = {"fast_dropout", "activation_checkpointing"}
+    never |= {"cuda_graphs"} if card == "Apple" else set()
+    assert {name for name, value in top.items() if value is False} == off | never
+    assert top["precision"] == precision
+
+
+def test_a_rung_that_cannot_act_says_why():
+    blocked = {rung.name: rung.blocked for rung in rungs_on(described_cards()["CPU"])}
+    assert "no TF32" in blocked["TF32"] and "CUDA" in blocked["pinned memory"]
+    assert "emulated" in blocked["bf16"]
+
+
+def test_noise_and_a_drifting_loss_are_called_out():
+    def rung(rates, loss, below=None):
+        timings = Timings([[rate] for rate in rates])
+        return Rung(
+            "", {}, flags={"precision": "fp32"}, below=below, timings=timings, losses=[loss]
+        )
+
+    base = rung([95, 100, 110], 5.0)
+    noisy = judge(rung([105, 115, 120], 5.000001, base), base, [5.0])
+    clear = judge(rung([190, 200, 210], 5.0001, base), base, [5.0])
+    assert noisy["within_noise"] and noisy["loss_matches"]
+    assert not clear["within_noise"] and not clear["loss_matches"] and clear["gain"] == 2
+
+
+@pytest.mark.slow
+def test_the_ladder_runs():
+    flags = ["--tokenizer", "bytes", "--batch-size", 1, "--steps", 2, "--rounds", 1, "--out", "out"]
+    flags = [SCRIPTS / "speed_ladder.py", *flags, "--device", "cpu", "--precision", "fp32"]
+    call(*flags, "--only", "TF32").refused("no TF32")
+    call(*flags, "--only", "chunked", "--skip", "padding").ok()
+    ran = json.loads(Path("out/ladder.json").read_text())["rungs"]
+    assert [r["name"] for r in ran] == ["fused attention", "chunked loss"]
+    assert set(ran[1]["flags"]) - set(ran[0]["flags"]) == {"--chunked-loss"}
+    assert all(r["loss_matches"] and "--no-pad-vocab" in r["flags"] for r in ran)
+    assert Path("out/ladder.png").exists()
+
+
+def test_a_flag_of_the_other_flight_is_refused():
+    ladder = SCRIPTS / "speed_ladder.py"
+    call(ladder, "--learning", "--batch-size", 2).refused("--batch-size", "with --learning")
+    call(ladder, "--minutes", 1).refused("--minutes", "without --learning")
+
+
+def test_the_peers_have_our_shape():
+    counts = [
+        sum(p.numel() for p in build_peer(name, SMALL).parameters())
+        for name in ("book", "transformers")
+    ]
+    qkv_bias = 3 * SMALL.emb_dim * SMALL.n_layers  # GPT-2 cannot leave it out
+    assert counts == [count_parameters(SMALL), count_parameters(SMALL) + qkv_bias]
+
+
+@pytest.mark.slow
+def test_the_quick_benchmark_needs_no_network_and_writes_its_table(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", "empty")
+    flags = ["--quick", "--preset", "tiny", "--batch-size", 1, "--steps", 2, "--out", "out.json"]
+    call(SCRIPTS / "benchmark.py", *flags, "--device", "cpu", "--precision", "fp32").ok()
+    rows = [
+        line.split("|")[1:-1] for line in Path("out.md").read_text().splitlines() if "|" in line
+    ]
+    speeds = {row[0].strip(): float(row[1].split()[0].replace(",", "")) for row in rows[2:]}
+    assert list(speeds) == ["gptspeed 01", "book, eager", "transformers, eager"]
+    [result] = json.loads(Path("out.json").read_text())["throughput"]
+    ours, *peers = speeds.values()
+    assert result["against"]["as shipped"]["speed"] == pytest.approx(ours / max(peers), rel=0.05)
+
+
+def test_time_to_quality_stops_each_rival_at_the_books_loss(monkeypatch):
+    def train(script, flags):
+        is_rival = "--target-loss" in flags
+        assert not is_rival or flags[-1] == 5.0
+        summary = {"val_loss": 5.5 if "adamw" in flags else 5.0, "tokens": 1}
+        return summary | {"train_seconds": 2 if is_rival else 20, "precision": {"name": "fp32"}}
+
+    monkeypatch.setattr("bench.quality.train", train)
+    out = call(SCRIPTS / "benchmark.py", "--parts", "quality", "--seeds", 1, "--book-lr").ok().out
+    adamw, muon = (line for line in out.splitlines() if "01, " in line)
+    assert "not reached" in adamw and "10.0" in muon
+
+
+@pytest.mark.slow
+def test_the_second_flight_runs_and_changes_the_flags_of_the_rung_below(monkeypatch):
+    rungs = list(learning.learning_rungs().values())
+    assert all(a != b for a, b in pairwise(rungs)) and rungs[-1] == {"recipe": "modern"}
+    for flags in rungs:
+        parse_options("train", as_words(flags))
+    flags = ["--learning", "--minutes", 0.005, "--data", write_story(), "--only", "own size"]
+    flags += ["--skip", "tied"]
+    call(SCRIPTS / "speed_ladder.py", *flags, "--device", "cpu", "--out", "out").ok()
+    [top] = json.loads(Path("out/learning.json").read_text())["rungs"]
+    assert 0 < top["bits_per_byte"] < 9 and Path("out/learning.png").exists()
+
+
+@pytest.mark.slow
+def test_the_races_peer_has_nanogpts_size_and_its_time_is_scaled(monkeypatch):
+    block = sum(p.numel() for p in race.PeerBlock().parameters())
+    assert 4 * block + 128 + 65 * 128 == 795_904  # nanoGPT prints 0.80M
+    monkeypatch.setattr(race, "TIMED_STEPS", 2)
+    clock = iter([10, 13])
+    monkeypatch.setattr(race, "now", lambda device: next(clock))
+    assert race.time_unit(CPU) == 3000
