@@ -78,7 +78,8 @@ def train(options: Options, world: World) -> Path:
     # DDP: averages each bucket of gradients over the ranks while backward computes the next.
     alone = device.type == "mps"  # DDP cannot run there
     # An edit may leave a parameter out of some steps, and DDP must then not wait for its gradient.
-    ddp: dict = {"gradient_as_bucket_view": True, "find_unused_parameters": is_edited(model)}
+    edited = is_edited(model)
+    ddp: dict = {"gradient_as_bucket_view": True, "find_unused_parameters": edited}
     wrapped: Any = model if alone else DistributedDataParallel(model, **ddp)
     forward = torch.compile(wrapped, dynamic=False) if on.compile else wrapped
 
@@ -106,7 +107,7 @@ def train(options: Options, world: World) -> Path:
             scaler.step(optimizer)  # skips the update if an fp16 gradient overflowed
             scaler.update()
             # DDP: the gradients are views of the buckets. New ones would be a second copy.
-            optimizer.zero_grad(set_to_none=False)
+            optimizer.zero_grad(set_to_none=edited)  # but an unused weight must have none
 
             run.end_step(step_loss, grad_norm)  # logs; evaluates and saves when due
     return plan.folder.path

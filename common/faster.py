@@ -115,7 +115,7 @@ def fused_attend(
 def pad_vocabulary(model: GPTModel) -> None:
     """Tensor cores multiply in tiles, and 50,257 is odd. So add 47 rows of zeros to out_head.
     Their logits are cut off before the loss and before sampling."""
-    if reason := odd_head(model):
+    if reason := odd_head(model) or reads_the_head(model):
         note_left_off(model, "pad_vocab", reason)  # edited code might not cut the new logits off
         return
     head = model.out_head
@@ -133,6 +133,12 @@ def odd_head(model: GPTModel) -> str:
         return "its out_head has a bias"
     # `hidden` comes before the output layer, and shares nothing with it unless the head is tied.
     return why_not_stock(model, GPTModel, "forward", "" if model.cfg.tie_head else "hidden")
+
+
+def reads_the_head(model: GPTModel) -> str:
+    """Why some other code may use out_head's weight, and so expect it to keep its shape."""
+    has_a_hook = bool(model.out_head.weight._backward_hooks)
+    return "its out_head has a hook" if has_a_hook else why_not_stock(model, GPTModel, "forward")
 
 
 def chunk_loss(model: GPTModel, compute: Callable = chunked_cross_entropy) -> None:

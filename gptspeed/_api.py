@@ -30,6 +30,7 @@ from .common.planning.runfolder import RunFolder
 from .common.precision import Precision, select_device
 from .common.support.errors import UserError, explain
 from .common.support.storage import cache_folder, write_text
+from .common.support.swaps import undo_outdated_swaps
 from .common.text.request import DataRequest
 from .common.text.tokenizer import END_OF_TEXT, Tokenizer
 
@@ -115,6 +116,7 @@ class Model:
         count = _checked("max_new_tokens", max_new_tokens, whole(0))
         with _restoring_tf32_and_explaining():
             self.precision.apply()
+            undo_outdated_swaps(self.module)  # it may have been edited since it was loaded
             start = self.module, self.tokenizer, prompt
             return prompt + "".join(generate_text(*start, count, sampling, self.precision))
 
@@ -135,6 +137,7 @@ class Model:
             raise UserError("evaluate needs something to score. Give data, text or task.")
         with _restoring_tf32_and_explaining():
             self.precision.apply()
+            undo_outdated_swaps(self.module)  # it may have been edited since it was loaded
             parser = build_parser("train")
             flags = _with_text(flags | {"data": data, "task": task}, "data", text)
             args = parser.parse_args(as_words(flags | {"context_length": context_length}, parser))

@@ -106,6 +106,19 @@ def the_head_used_directly(model):
     model.forward = MethodType(forward, model)
 
 
+def the_head_read_before_the_loss(model):
+    def hidden(self, *inputs):
+        x = type(self).hidden(self, *inputs)
+        return x + 50 * self.out_head(x).softmax(-1) @ self.out_head.weight
+
+    model.hidden = MethodType(hidden, model)
+
+
+def a_hook_on_the_heads_gradient(model):
+    rows = torch.arange(len(model.out_head.weight))[:, None]
+    model.out_head.weight.register_hook(lambda gradient: gradient * (rows % 2))
+
+
 def a_subclass_of_linear(model):
     after(narrowing(model), "forward", lambda self, y, x: y / 2)
     after(widening(model), "forward", lambda self, y, x: y + 1)

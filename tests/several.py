@@ -4,8 +4,11 @@ python several.py '[["SCRIPT", "FLAG", ...], ...]'
 """
 
 import json
+import os
 import runpy
 import sys
+
+import torch.distributed as dist
 
 
 def skip_closing_extras(set_attribute=setattr):
@@ -18,6 +21,8 @@ def skip_closing_extras(set_attribute=setattr):
 
 def run_all(commands):
     skip_closing_extras()
+    # As torchrun's does, one store outlives the commands. Or a rank could join one that is closing.
+    _store = "LOCAL_RANK" in os.environ and next(dist.rendezvous("env://"))
     for sys.argv in json.loads(commands):
         runpy.run_path(sys.argv[0], run_name="__main__")
 

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from statistics import fmean, stdev
 
 from ..flags.parser import flags_in
 from ..formats.metrics import iter_metrics, read_summary
 from ..support.errors import UserError, printable
-from ..support.stock import digest
 from ..support.table import table
 
 MOST_IN_A_LABEL = 4
@@ -138,7 +138,8 @@ def _settings(folder: Path) -> dict:
         machine = {"precision": summary["precision"]["name"], "ranks": summary["hardware"]["ranks"]}
         model["dropout"] = model.pop("drop_rate")
         edits = summary.get("edits")
-        code = {"edits": digest(edits)[:6] if edits else "none", "script": summary.get("script")}
+        mark = sha256(repr(edits).encode()).hexdigest()[:6] if edits else "none"
+        code = {"edits": mark, "script": summary.get("script")}
         return model | settings | {"vocab_size": model["vocab_size"]} | machine | speedups | code
     with suppress(UserError):
         return flags_in(folder / "config.toml")

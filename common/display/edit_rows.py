@@ -20,9 +20,14 @@ def speedups_in(model: GPTModel) -> set[str]:
 
 
 def edit_rows(model: GPTModel, edits: Edits) -> list[tuple[str, str]]:
-    added = {n: p.numel() for n, p in model.named_parameters() if not STOCK_WEIGHT.fullmatch(n)}
+    own = vars(model).get("_own_weights", ())
+    sizes = {name: p.numel() for name, p in model.named_parameters() if name not in own}
+    added = {name: size for name, size in sizes.items() if not STOCK_WEIGHT.fullmatch(name)}
+    # What lies inside a new layer goes without saying.
+    inside = tuple(name.replace(" (layer)", ".") for name in edits.layers if "(layer)" in name)
+    names = [name for name in edits.of_the_model | edits.training if not name.startswith(inside)]
     return [
-        ("Edits", _by_block([*edits.of_the_model, *edits.training])),
+        ("Edits", _by_block(names)),
         ("Added", f"{sum(added.values()):,} parameters: {_by_block(added)}" if added else ""),
     ]
 

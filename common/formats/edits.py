@@ -18,12 +18,20 @@ from .. import faster
 from ..fp8 import Float8Linear
 from ..model import GPTModel, MultiHeadAttention
 from ..support.errors import UserError
-from ..support.stock import LIBRARY, PLAIN_VALUES, digest, edit_fingerprint, edited_members
+from ..support.stock import (
+    LIBRARY,
+    PLAIN_VALUES,
+    digest,
+    edit_fingerprint,
+    edited_members,
+    file_fingerprint,
+)
 from ..support.swaps import class_edits, edits_of
 
 FUNCTION = "edit(model)"  # the name under which --edit's function is recorded
 COPIES = "edits"  # the folder of a run that holds the edited source
 SET_BY_SPEEDUPS = ("training", "out_features", "native", "fnuz")
+STAND_INS = ("fresh_", "native_", "fused_", "checkpointed_")  # faster.py's forms of layers' methods
 
 
 @dataclass(frozen=True)
@@ -44,11 +52,9 @@ class Edit:
     """The function that --edit names."""
 
     function: Callable[[GPTModel], object]
+    fingerprint: str
     before_weights: bool = False  # true if the weights to be loaded were saved with it in place
     _changed_a_class: bool = False
-
-    def __post_init__(self) -> None:
-        self.fingerprint = edit_fingerprint(self.function)
 
     def apply(self, model: GPTModel, seed: int) -> None:
         if self._changed_a_class:
@@ -58,12 +64,15 @@ class Edit:
             )
         kinds = {type(layer) for layer in model.modules()}
         before = [class_edits(kind) for kind in kinds]
+        its_own = set(model.parameters())
         torch.manual_seed(seed + 1)  # so that what it draws is the same whenever it is applied
         result = self.function(model)
         if isinstance(result, nn.Module) and result is not model:
             raise UserError("edit(model) must change the model in place, not return another.")
         self._changed_a_class = before != [class_edits(kind) for kind in kinds]
         vars(model)["_edit_fingerprint"] = self.fingerprint
+        # A layer that the edit has wrapped has a new name, but it was not added.
+        vars(model)["_own_weights"] = {name for name, p in model.named_parameters() if p in its_own}
 
 
 def load_edit(edit: Path | Callable | None, recorded: Edits | None = None) -> Edit | None:
@@ -72,7 +81,8 @@ def load_edit(edit: Path | Callable | None, recorded: Edits | None = None) -> Ed
     function = edit if callable(edit) else _run_file(edit).get("edit")
     if not callable(function):
         raise UserError(f"--edit {edit} defines no edit function. Write `def edit(model):` in it.")
-    return Edit(function, before_weights=bool(recorded and FUNCTION in recorded.code))
+    fingerprint = digest([edit_fingerprint(function), callable(edit) or file_fingerprint(edit)])
+    return Edit(function, fingerprint, before_weights=bool(recorded and FUNCTION in recorded.code))
 
 
 def _run_file(path: Path) -> dict[str, Any]:
@@ -81,6 +91,8 @@ def _run_file(path: Path) -> dict[str, Any]:
     module = sys.modules["gptspeed_edit"] = ModuleType("gptspeed_edit")
     module.__file__ = name = str(path.resolve())
     vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import}
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)  # so that it can import the files beside it, as a script could
     linecache.checkcache(name)  # in a notebook, the file may have changed since it last ran
     try:
         code = compile(path.read_bytes(), name, "exec", dont_inherit=True)
@@ -104,6 +116,7 @@ def find_edits(model: GPTModel, unedited: GPTModel) -> Edits:
     code = (
         {FUNCTION: vars(model)["_edit_fingerprint"]} if "_edit_fingerprint" in vars(model) else {}
     )
+    code |= {name: mark for name, mark in _edits_in("faster").items() if name.startswith(STAND_INS)}
     layers: dict[str, str] = {}
     before, now = dict(unedited.named_modules()), dict(model.named_modules())
     for path, layer in now.items():
@@ -134,12 +147,17 @@ def _outline(layer: nn.Module) -> list:
 
 def training_edits(uses_muon: bool) -> dict[str, str]:
     """The edits to the lesson outside the model's layers. A stored model does not need these."""
-    found = {}
-    for stem in ("model", "qwen3", "faster", "loss", "optim", "data", *["muon"] * uses_muon):
-        for name, fingerprint in edited_members(import_module(f"{LIBRARY}.{stem}")).items():
-            if stem not in ("model", "qwen3") or name.startswith("init_"):
-                found[f"{name} in {stem}.py"] = fingerprint
-    return found
+    return {
+        name: fingerprint
+        for stem in ("model", "qwen3", "faster", "loss", "optim", "data", *["muon"] * uses_muon)
+        for name, fingerprint in _edits_in(stem).items()
+        if stem not in ("model", "qwen3") or name.startswith("init_")
+    }
+
+
+def _edits_in(stem: str) -> dict[str, str]:
+    found = edited_members(import_module(f"{LIBRARY}.{stem}"))
+    return {f"{name} in {stem}.py": fingerprint for name, fingerprint in found.items()}
 
 
 def compare_edits(

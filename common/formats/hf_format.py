@@ -94,6 +94,8 @@ def write_hf(folder: Path, cfg: ModelConfig, weights: State, tokenizer: Tokenize
     generation: dict = {"max_length": cfg.context_length} | roles | tokenizer.generation
     _write_json(folder / "generation_config.json", generation)
     _write_tokenizer(folder, tokenizer, cfg.context_length)
+    owners = {tensor.data_ptr(): name for name, tensor in tensors.items()}  # an edit may tie some
+    tensors = {k: v if owners[v.data_ptr()] == k else v.clone() for k, v in tensors.items()}
     try:
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     except SafetensorError as error:

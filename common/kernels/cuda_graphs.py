@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..precision import Precision
 from ..support.errors import first_line
-from ..support.swaps import why_edited
+from ..support.swaps import why_edited, wiring
 
 
 class CudaGraphs:
@@ -43,11 +43,9 @@ class CudaGraphs:
 
     def _conditions(self, inputs: Tensor) -> list:
         """What a training loop might change between two steps, and a recording would ignore."""
-        layers = [
-            (layer.training, vars(layer).get("p"), *layer._forward_hooks, *layer._forward_pre_hooks)
-            for layer in self._layers
-        ]
-        return [inputs.shape, layers, [p.requires_grad for p in self._parameters]]
+        modes = [(layer.training, vars(layer).get("p")) for layer in self._layers]
+        frozen = [not p.requires_grad for p in self._parameters]
+        return [inputs.shape, wiring(self.model), modes, frozen]
 
     def _record(self, inputs: Tensor, targets: Tensor) -> None:
         device = inputs.device

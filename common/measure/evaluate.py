@@ -86,12 +86,13 @@ def evaluate(
 
 @contextmanager
 def evaluating(model: GPTModel) -> Iterator[None]:
-    was_training = model.training
+    modes = {layer: layer.training for layer in model.modules()}  # an edit may have set some
     model.eval()
     try:
         yield
     finally:
-        model.train(was_training)
+        for layer, was_training in modes.items():
+            layer.training = was_training
 
 
 def my_share(

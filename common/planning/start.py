@@ -17,6 +17,9 @@ def choose_start(options: Options, request: DataRequest, vocab_size: int | None)
     if options.init_from:
         stored = load_pretrained(options.init_from, options.n_heads, options.tokenizer)
         edit = load_edit(options.edit, stored.edits)
+        if edit and stored.edits and stored.edits.code.get(FUNCTION) != edit.fingerprint:
+            # Another edit than the stored one comes after the weights, if they load without it.
+            edit.before_weights &= set(stored.weights) != set(meta_model(stored.cfg).state_dict())
         return Start(stored.tokenizer, stored.cfg, stored.weights, None, stored.edits, edit)
     edit = load_edit(options.edit)  # first, as a mistake in it shows sooner
     if vocab_size:

@@ -8,10 +8,10 @@ import math
 from collections import deque
 from statistics import fmean
 
-import numpy as np
 import torch
 
-from ..data import TrainingData, read_windows
+from ..data import Batch, TrainingData
+from ..loss import IGNORED
 from ..measure.evaluate import evaluating, score_tokens, two_halves
 from ..model import GPTModel
 from ..precision import Precision
@@ -75,15 +75,29 @@ class Health:
         return "overfitted" if fmean(self.recent) < then else "diverged"
 
 
+def fixed_passages(data: TrainingData) -> list[Batch]:
+    """Sequences from all through the first epoch, each (1, n). They come from the batches
+    themselves, so that targets which the reader has masked do not count."""
+    passages = []
+    for number in range(PASSAGES):
+        step, row = divmod(int((number + 0.5) / PASSAGES * data.windows), data.cfg.batch_size)
+        inputs, targets = map(torch.cat, zip(*data.micro_batches(step + 1), strict=True))
+        row %= len(inputs)
+        for first_counted in (targets[row] != IGNORED).nonzero()[:1].flatten().tolist():
+            part = slice(row, row + 1), slice(first_counted + PASSAGE_TOKENS)
+            passages.append((inputs[part].clone(), targets[part].clone()))
+    return passages
+
+
 @torch.no_grad()
-def loss_on_passages(model: GPTModel, data: TrainingData, precision: Precision) -> float:
-    """The median over passages from all through the training text, so no odd one can decide."""
+def loss_on_passages(model: GPTModel, passages: list[Batch], precision: Precision) -> float:
+    """The median, so that no odd passage can decide."""
     if not torch.stack([p.sum() for p in model.parameters()]).isfinite().all():
         return math.nan
-    length = min(data.cfg.context_length, PASSAGE_TOKENS)
-    starts = (np.arange(PASSAGES) + 0.5) / PASSAGES * (len(data.train) - length - 1)
-    rows = read_windows(data.train, starts.astype(np.int64), length).to(data.world.device)
     body, head = two_halves(model)
+    losses = []
     with evaluating(model), precision.autocast():
-        losses = [score_tokens(head, body(row[None, :-1]), row[1:])[0].mean() for row in rows]
-    return torch.stack(losses).cpu().median().item()
+        for inputs, targets in passages:
+            counted = targets != IGNORED
+            losses.append(score_tokens(head, body(inputs)[counted], targets[counted])[0].mean())
+    return torch.stack(losses).cpu().median().item() if losses else 0.0

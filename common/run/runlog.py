@@ -17,7 +17,7 @@ from torch import Tensor
 from ..display.progress import Progress
 from ..display.report import opening_report, row
 from ..distributed import World
-from ..formats.architectures import model_with
+from ..formats.architectures import edits_in, model_with
 from ..formats.checkpoint import BEST
 from ..formats.metrics import FORMAT_VERSION, SUMMARY, iter_metrics
 from ..kernels.apply import INFERENCE, apply_speedups
@@ -34,10 +34,10 @@ from ..planning.values import Plan
 from ..support.errors import UserError, is_out_of_memory, quoted
 from ..support.shards import is_sharded, whole
 from ..support.stock import source_fingerprint
-from ..support.swaps import undo_outdated_swaps
+from ..support.swaps import undo_outdated_swaps, wiring
 from .checkpoints import DIVERGED, Checkpoints
 from .edit_record import record_edits
-from .health import Health, loss_on_passages
+from .health import Health, fixed_passages, loss_on_passages
 from .signals import StopRequest, resume_command
 from .summary import close_run
 from .warmup import Forward, buffers_kept, warm_up
@@ -69,6 +69,7 @@ class Run:
         except BaseException:
             self.folder.release()
             raise
+        self._wiring = wiring(model)
         self._script = source_fingerprint(sys._getframe(1))  # tells runs of an edited loop apart
         self.clock, self.health = Clock(plan.world.device), Health(plan.cfg.model.vocab_size)
         self.step = self.saved_step = 0
@@ -86,6 +87,7 @@ class Run:
         for line in iter_metrics(self.folder.path) if self.world.is_main else ():
             self.health.add(line)
         self.health = self.world.gather(self.health)[0]
+        self._passages = fixed_passages(self.plan.data)
         self.progress = Progress(self.plan, self.step)
         self.stop = StopRequest(self.world.is_main, owns_process=not self.options.from_python)
         self._resume_command = resume_command(self.folder.path, has_out=bool(self.options.out))
@@ -159,6 +161,8 @@ class Run:
     def end_step(self, loss: Tensor, grad_norm: Tensor | None = None) -> None:
         """Log this rank's mean loss; then save, evaluate or stop if it is time."""
         self.step, self._in_a_step = self.step + 1, False
+        if not is_sharded(self.model) and self._wiring != wiring(self.model):
+            self._follow_an_edit()
         loss = loss.detach().float()
         norm = loss * math.nan if grad_norm is None else whole(grad_norm).float()
         scale = self.scaler.scale(torch.ones_like(loss)) if self.scaler else loss
@@ -180,6 +184,19 @@ class Run:
         if save:  # first: a failure in evaluation must not cost the weights
             self._save(last_chance=self.step == self.cfg.steps)
         self._evaluate_if_due()
+
+    def _follow_an_edit(self) -> None:
+        """The loop itself has changed the model, and a speed-up may have passed over the change."""
+        undo_outdated_swaps(self.model)
+        self._wiring = wiring(self.model)
+        edits = replace(edits_in(self.model), training=self.edits.training)
+        if edits != self.edits:
+            self.edits = self.checkpoints.edits = edits
+            torch.compiler.reset()  # compiled code does not look for new hooks
+            self.progress.say(
+                f"Note: the model was edited in step {self.step}. From the next step on, the "
+                "speed-ups that would pass over the edit are off."
+            )
 
     def _vote(self, *wishes: object) -> list[bool]:
         """Signals and clocks differ by rank, so the ranks vote, and all act at the same moment."""
@@ -241,7 +258,7 @@ class Run:
 
     def _judge_weights(self) -> str:
         """What shows that the weights have diverged, or "" if they have not."""
-        loss = loss_on_passages(self._whole_model(), self.plan.data, self.plan.precision)
+        loss = loss_on_passages(self._whole_model(), self._passages, self.plan.precision)
         return self.health.judge_weights(self.world.gather(loss)[0])
 
     def _evaluate_if_due(self, at_end: bool = False) -> None:

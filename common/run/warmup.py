@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..formats.architectures import is_edited
 from ..kernels.cuda_graphs import CudaGraphs
 from ..model import GPTModel
 from ..planning.batch import divisors
@@ -33,6 +34,7 @@ def warm_up(
 ) -> tuple[Execution, list[str]]:
     """Returns the way of computing that was found to work, and a note on each default given up."""
     execution, notes, ddp = plan.execution, [], hasattr(forward, "no_sync")
+    edited_under_ddp = ddp and is_edited(model)
     if execution.speedups.reuse_memory and not is_sharded(model):
         _make_adamw_state(optimizer)
     while True:
@@ -51,7 +53,7 @@ def warm_up(
             if fixed or not is_out_of_memory(error):
                 raise
             fits = False
-        model.zero_grad()
+        model.zero_grad(set_to_none=not edited_under_ddp)  # it expects those that it has seen used
         if all(plan.world.gather(fits)):
             break
         execution = execution.with_micro_batch(divisors(size)[-2])
@@ -59,7 +61,7 @@ def warm_up(
             forward.require_forward_param_sync = False
     if ddp:
         _one_pass(plan, forward, size, None)
-        model.zero_grad(set_to_none=False)  # they are now views of DDP's buckets
+        model.zero_grad(set_to_none=edited_under_ddp)  # as 02 does after each step
     if size != (planned := plan.execution.micro_batch_size):
         notes.append(f"{planned} sequences a pass ran out of memory: using {size}")
     if isinstance(forward, CudaGraphs) and forward.failure:

@@ -7,6 +7,7 @@ the syntax tree, so comments, docstrings, annotations and layout do not count.
 """
 
 import ast
+import dis
 import hashlib
 import inspect
 import json
@@ -47,7 +48,7 @@ def members(owner: type | ModuleType) -> dict[str, Any]:
         elif isinstance(function := _unwrap(value), FunctionType):
             imported = isinstance(owner, ModuleType) and _is_imported(name, function, owner)
             found |= {} if imported or name.startswith("__annotate") else {name: function}
-        elif isinstance(owner, ModuleType) and name.isupper() and isinstance(value, PLAIN_VALUES):
+        elif isinstance(owner, ModuleType) and name.isupper() and _is_setting(value):
             found[name] = value
     return found
 
@@ -85,16 +86,37 @@ def _edits(thing: Any, seen: dict[int, Any]) -> Iterator[str]:
         for base in (base for base in thing.__mro__ if not is_library_code(base)):
             for method in members(base).values():
                 yield from _edits(method, seen)
+            yield from () if base.__module__.startswith(f"{LIBRARY}.") else _settings_of(base)
     elif isinstance(thing, FunctionType) and not is_library_code(thing):
         thing = _outermost(thing)
         own = source_fingerprint(thing)
         if own != _table().get(_key(thing.__globals__, thing.__qualname__)):
             yield own
             defaults = [*(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values()]
-            yield from _bound_values([*defaults, *_closure(thing)], seen)
+            bound = [value for value in _closure(thing) if not _is_a_log(value, thing)]
+            yield from _bound_values([*defaults, *bound], seen)
         yield from _edits_in_what_it_uses(thing, seen)
     elif callable(thing) and not inspect.isroutine(thing):  # an object with a __call__ method
         yield from _edits(type(thing), seen)
+        yield from () if is_library_code(type(thing)) else _settings_of(thing)
+
+
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, dict):
+        return _is_setting(list(value.items()))
+    if isinstance(value, list | tuple):
+        return all(map(_is_setting, value))
+    return isinstance(value, PLAIN_VALUES)
+
+
+def _settings_of(owner: Any) -> list[str]:
+    found = getattr(owner, "__dict__", {}).items()
+    return [f"{name} = {value!r}" for name, value in found if name[0] != "_" and _is_setting(value)]
+
+
+def _is_a_log(value: Any, function: FunctionType) -> bool:
+    """A list that the function adds to is not one of its settings."""
+    return isinstance(value, list) and "append" in names_in(function.__code__)
 
 
 def _outermost(function: FunctionType) -> FunctionType:
@@ -111,13 +133,21 @@ def _edits_in_what_it_uses(function: FunctionType, seen: dict[int, Any]) -> Iter
     scope, names = function.__globals__, names_in(function.__code__)
     for name in (name for name in names if name in scope):
         value = scope[name]
-        if isinstance(value, PLAIN_VALUES):
+        if name in _globals_set_by(function.__code__) or _is_a_log(value, function):
+            continue
+        if _is_setting(value):
             yield from filter(None, [_constant_edit(scope, name)])
         elif isinstance(value, ModuleType):  # such as F, whose functions can be replaced
             for attribute in (vars(value).get(name) for name in names):
                 yield from _edits(attribute, seen) if inspect.isfunction(attribute) else ()
         elif not _is_a_lesson_layer(value):  # each layer of a model is examined for itself
             yield from _edits(value, seen)
+
+
+@cache
+def _globals_set_by(code: CodeType) -> set[str]:
+    steps = (step for inner in _code_objects(code) for step in dis.get_instructions(inner))
+    return {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
 
 
 def _is_a_lesson_layer(value: Any) -> bool:
@@ -131,7 +161,7 @@ def _constant_edit(scope: dict, name: str) -> str:
 
 
 def _bound_values(values: list, seen: dict[int, Any]) -> Iterator[str]:
-    yield repr([value for value in values if isinstance(value, PLAIN_VALUES)])
+    yield repr([value for value in values if _is_setting(value)])
     for value in values:
         if isinstance(_unwrap(value), FunctionType | partial):
             yield from _edits(value, seen)
@@ -178,6 +208,10 @@ def source_fingerprint(function: FunctionType | FrameType) -> str:
     return digest(
         [(a, b, [c for c in consts if type(c) is not CodeType]) for a, b, consts in parts]
     )
+
+
+def file_fingerprint(path: Path) -> str:
+    return digest(_syntax(ast.parse(path.read_bytes())))
 
 
 @cache

@@ -75,6 +75,15 @@ def undo_outdated_swaps(model: nn.Module) -> None:
                 swaps[index] = replace(swap, left_off_because=reason)
 
 
+def wiring(model: nn.Module) -> list:
+    """Changes when a layer, a hook or a method is added or replaced. Quick enough for each step."""
+    found: list = []
+    for layer in model.modules():
+        found += [layer, *filter(callable, vars(layer).values())]
+        found += [key for kind in HOOKS for key in vars(layer)[kind]]
+    return found
+
+
 def swaps_of(layer: nn.Module) -> list[Swap]:
     return vars(layer).get("_swaps", [])
 

@@ -124,7 +124,7 @@ def test_token_files_of_ones_own_train_and_sample():
 def test_an_export_never_replaces_its_source():
     shutil.copytree(OLD_RUN, "run")
     export("run", "hf", Path("hf"))
-    files = {file: file.read_bytes() for file in Path().glob("*/*")}
+    files = {file: file.read_bytes() for file in Path().glob("*/*.*")}
     for model, to, out in [
         ("hf", "hf", "run/../hf"),
         ("hf/model.safetensors", "hf", "hf"),
@@ -134,7 +134,7 @@ def test_an_export_never_replaces_its_source():
     ]:
         with pytest.raises(UserError, match="its own source"):
             export(model, to, Path(out), overwrite=True)
-    assert files == {file: file.read_bytes() for file in Path().glob("*/*")}
+    assert files == {file: file.read_bytes() for file in Path().glob("*/*.*")}
 
 
 def test_an_export_into_a_mount_point_leaves_no_stale_tokenizer_files(monkeypatch):

@@ -66,7 +66,8 @@ def test_an_edit_gives_the_same_steps_with_every_speed_up_as_with_none(edit, arc
             assert_same(fast, plain)
         untouched = edited.trf_blocks[1]
         assert stand_in(untouched.att, "attend") and stand_in(untouched.norm1, "forward")
-        assert edits_in(edited).of_the_model
+        only_training = edit is sample_edits.a_hook_on_the_heads_gradient  # as freezing is
+        assert bool(edits_in(edited).of_the_model) != only_training
 
 
 @pytest.mark.parametrize(

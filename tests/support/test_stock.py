@@ -4,6 +4,8 @@ import json
 import runpy
 from pathlib import Path
 
+import pytest
+
 from common.support import stock
 
 SOURCE = "SCALE = 2\ndef helper(x):\n    return x + 1\ndef edit(x):\n    return helper(x) * SCALE\n"
@@ -17,14 +19,15 @@ def test_the_fingerprints_are_current():
     assert stock.current_table() == json.loads(stock.TABLE.read_bytes())
 
 
-def test_comments_and_layout_do_not_count_and_all_else_does():
-    def fingerprint(source):
-        path = Path(f"{stock.digest(source)}.py").resolve()
-        path.write_text(source)
-        scope = {"__name__": "mine"}
-        exec(compile(source, str(path), "exec"), scope)
-        return stock.edit_fingerprint(scope["edit"])
+def fingerprint(source):
+    path = Path(f"{stock.digest(source)}.py").resolve()
+    path.write_text(source)
+    scope = {"__name__": "mine"}
+    exec(compile(source, str(path), "exec"), scope)
+    return stock.edit_fingerprint(scope["edit"])
 
+
+def test_comments_and_layout_do_not_count_and_all_else_does():
     plain = fingerprint(SOURCE)
     tidied = SOURCE.replace("edit(x):", 'edit(\n  x: int,\n):  # why\n    """Doc."""')
     assert fingerprint(f"\n\n{tidied}") == plain
@@ -39,3 +42,20 @@ def test_a_file_that_was_changed_back_cannot_vouch_for_the_code_that_is_running(
     running = runpy.run_path(str(Path("mine.py").resolve()))["helper"]
     Path("mine.py").write_text(SOURCE)
     assert stock.source_fingerprint(running) != plain
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "SETTINGS = {'scale': [1]}\ndef edit(x):\n    return x * SETTINGS['scale'][0]",
+        "class Layer:\n    power = 1\ndef edit(x):\n    return x ** Layer.power",
+        "class Edit:\n    def __call__(self, x): pass\nedit = Edit()\nedit.scale = 1",
+    ],
+)
+def test_a_setting_counts_wherever_it_is_kept(source):
+    assert fingerprint(source) != fingerprint(source.replace("1", "2"))
+
+
+def test_what_an_edit_counts_or_logs_is_not_a_setting():
+    source = "n, seen = 0, []\ndef edit(x):\n    global n\n    n += 1\n    seen.append(x)\n"
+    assert fingerprint(source) == fingerprint(f"{source}edit(3)")

@@ -1,6 +1,7 @@
 """A reader tries an idea with --edit, and compares it with the stock model over several seeds."""
 
 import json
+import math
 import runpy
 import shutil
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import gptspeed
+from common import faster
 from common.data import TrainingData
 from common.display.compare import verdict
 from common.formats.metrics import read_summary
@@ -104,6 +106,82 @@ def test_an_edit_wraps_pretrained_weights_and_then_starts_from_its_own(flags):
     for base, out in (("stock", "first"), ("first", "second")):
         call(TUNED, *tuning, "--init-from", base, "--out", out).ok()
         assert losses(out, "val_loss")[0] == pytest.approx(losses(base, "val_loss")[-1], abs=1e-5)
+
+
+def test_a_new_edit_acts_on_the_weights_of_an_edited_run(flags):
+    Path("idea.py").write_text("def edit(model):\n    model.pos_emb.requires_grad_(False)\n")
+    call(TUNED, *flags, *EDIT, "--out", "first").ok()
+    Path("zeroing.py").write_text("def zero(layer):\n    layer.weight.data.zero_()\n")
+    Path("idea.py").write_text("from zeroing import zero\ndef edit(model): zero(model.out_head)")
+    tuning = [*BRIEF, "--data", "story.txt", "--steps", 1, *EDIT, "--init-from", "first"]
+    call(TUNED, *tuning, "--out", "second").ok()
+    assert losses("second")[0] == pytest.approx(math.log(257))
+
+
+def test_a_weight_that_an_edit_skips_is_not_stepped_under_02_either(flags):
+    Path("idea.py").write_text("""
+import torch
+def edit(model):
+    block = model.trf_blocks[1]
+    block.register_buffer("passes", torch.zeros(()))
+    def forward(x, cache=None):
+        block.passes += block.training
+        return x if block.training and block.passes % 2 else type(block).forward(block, x, cache)
+    block.forward = forward
+""")
+    for script in (TUNED, DDP):
+        call(script, *flags, *EDIT, "--out", script.stem).ok()
+    assert losses(DDP.stem, "val_loss") == pytest.approx(losses(TUNED.stem, "val_loss"), abs=1e-6)
+
+
+def test_a_layer_that_an_edit_has_put_in_evaluation_mode_stays_there(flags):
+    Path("idea.py").write_text(
+        "def edit(model):\n    model.trf_blocks.eval(), model.drop_emb.eval()"
+    )
+    call(TUNED, *flags, *EDIT, "--dropout", 0.5, "--out", "edited").ok()
+    call(TUNED, *flags, "--dropout", 0, "--out", "without").ok()
+    assert losses("edited") == pytest.approx(losses("without"), abs=1e-5)
+
+
+def test_an_edit_in_the_loop_or_after_loading_takes_the_speed_ups_off(flags):
+    def only_itself(n, device):
+        return ~torch.eye(n, dtype=torch.bool)
+
+    def edit(model):
+        model.trf_blocks[0].att.causal_mask = only_itself
+
+    end = "            run.end_step("
+    line = "model.trf_blocks[0].att.causal_mask = lambda n, device: torch.eye(n) < 1"
+    Path("mine.py").write_text(
+        TUNED.read_text().replace(end, f"{' ' * 12}if step == 1: {line}\n{end}")
+    )
+    assert "edited in step 1" in call("mine.py", *flags, "--out", "fused").ok().out
+    call("mine.py", *flags, "--no-fused-attention", "--out", "plain").ok()
+    assert losses("fused") == pytest.approx(losses("plain"), abs=1e-5)
+    assert "causal_mask" in str(read_summary(Path("fused"))["edits"])
+
+    call(TUNED, *flags, "--out", "stock").ok()
+    early, late = (gptspeed.load("stock", device="cpu", edit=e) for e in (edit, None))
+    edit(late.module)
+    assert late.evaluate("story.txt").loss == pytest.approx(early.evaluate("story.txt").loss)
+
+
+def test_an_edit_to_a_faster_form_is_an_edit_of_the_model(flags, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(faster, "native_gelu", lambda gelu, x: x.relu())
+        call(TUNED, *flags, "--out", "run").ok()
+    call(SCRIPTS / "convert.py", "--model", "run", "--to", "hf", "--out", "hf").refused("faster.py")
+
+
+def test_a_run_is_not_judged_on_the_targets_that_it_masks(flags, monkeypatch):
+    plain = TrainingData.micro_batches
+
+    def only_spaces(data, step):
+        return [(x, y.masked_fill(y != ord(" "), -100)) for x, y in plain(data, step)]
+
+    monkeypatch.setattr(TrainingData, "micro_batches", only_spaces)
+    call(TUNED, *flags, "--steps", 40, "--save-every", 40, "--lr", 0.03, "--out", "run").ok()
+    assert saved("run").step == 40 and losses("run", "val_loss")[-1] > math.log(257) + 1
 
 
 def test_every_script_trains_the_same_edited_model(flags):
@@ -233,6 +311,7 @@ def test_python_takes_a_function_and_a_text_and_exports_and_scores_tasks(flags):
     stock = gptspeed.load(
         gptspeed.train(text=[text, "more"], steps=2, **KEYWORDS).folder, device="cpu"
     )
+    stock.module.out_head.weight = stock.module.tok_emb.weight
     stock.export("hf", "hf")
     tokens = torch.arange(9)[None]
     theirs = AutoModelForCausalLM.from_pretrained("hf")(tokens).logits
