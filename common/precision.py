@@ -8,7 +8,7 @@ This file imports only torch and the standard library, so you can copy it into y
     with precision.autocast():
         ...
 
-It has run on x86 CPUs and on NVIDIA's H200. The other devices are tested only as descriptions.
+It has run on x86 CPUs, an H100 and an H200. The other devices are tested only as descriptions.
 """
 
 import os

@@ -37,7 +37,9 @@ SIZES = (
 )
 # The budget without --minutes. The last is for a described card whose speed is not known.
 DEFAULT_CPU_FLOPS, DEFAULT_GPU_MINUTES, DEFAULT_GPU_FLOPS = 1e13, 3, 5e15
-FEWEST_STEPS = 1000  # on a GPU, the batch grows only while the run still has this many
+# On a GPU, the batch grows only while the run, and each epoch, still has this many steps.
+# The rule for weight decay was not made for shorter epochs, and over-regularises them.
+FEWEST_STEPS, FEWEST_STEPS_AN_EPOCH = 1000, 150
 WEIGHTS_PER_BYTE = 1.5  # a larger model would mostly learn the text by heart
 MOST_EPOCHS = 40
 TOO_SHORT_NOTE = (

@@ -56,6 +56,7 @@ def choose_problem(
         affordable = budget.flops / flops_per_token(model, context) / train_tokens
         epochs = options.epochs or min(affordable, modern.MOST_EPOCHS)
         most = epochs * windows / (options.steps or modern.FEWEST_STEPS)
+        most = min(most, windows / modern.FEWEST_STEPS_AN_EPOCH)
         smallest = base.batch_size if preset else budget.size.batch_size
         batch = asked_batch or default_batch(options, smallest, context, most, machine)
         steps = math.ceil(epochs * windows / batch)

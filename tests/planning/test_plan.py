@@ -54,6 +54,11 @@ def test_a_run_is_compiled_only_if_that_should_save_more_than_it_takes():
     assert plan("T4", 10**8)["compile"] and not plan("GTX 1080", 10**8, "--steps", 10**6)["compile"]
 
 
+def test_on_a_short_text_the_modern_recipe_keeps_the_batch_that_it_was_tuned_with():
+    short, long = (plan("H100", n, "--recipe", "modern", *GPT2) for n in (400_000, 10**8))
+    assert short["batch_size"] == 8 and long["batch_size"] >= 64
+
+
 def test_a_macs_default_takes_minutes_and_the_largest_size_says_that_it_is():
     for recipe in ("tuned", "modern"):
         assert 0 < max(plan("Apple", 10**8, "--recipe", recipe, *GPT2)["hours"]) < 5 / 60
