@@ -26,7 +26,7 @@ LIBRARY = str(__package__).removesuffix(".support")  # common, or gptspeed.commo
 LESSON = ("model", "qwen3", "faster", "loss", "optim", "muon", "data")
 TABLE = Path(__file__).with_name("stock.json")
 PLAIN_VALUES = (bool, int, float, str, type(None))
-WITHOUT_EFFECT = ("annotation", "returns", "type_comment", "kind", "ctx")
+WITHOUT_EFFECT = ("annotation", "returns", "type_comment", "kind", "ctx", "is_lazy")
 
 
 def edit_fingerprint(thing: Any) -> str:

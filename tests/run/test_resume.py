@@ -193,6 +193,14 @@ def test_a_run_folder_of_format_2_still_resumes(run):
     assert losses(f"v2/{run}") == pytest.approx(losses("v2/unbroken"), abs=1e-4)
 
 
+def test_an_edited_checkpoint_of_format_3_still_resumes():
+    """It holds its edit's fingerprints, so the way in which those are taken must not change."""
+    shutil.copytree(ROOT / "tests" / "formats" / "v3", "v3")
+    flags = ["--device", "cpu", "--data", write_story(), "--edit", "v3/idea.py", "--resume"]
+    call(TUNED, *flags, "--out", "v3/run", "--steps", 4).ok()
+    assert losses("v3/run") == pytest.approx(losses("v3/unbroken"), abs=1e-4)
+
+
 def test_a_non_finite_loss_stops_the_run_and_spares_the_checkpoint():
     flags = [*QUICK, "--save-every", 1, "--out", "run", "--resume"]
     call(TUNED, *flags, "--steps", 2).ok()
