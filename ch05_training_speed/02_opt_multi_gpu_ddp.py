@@ -106,8 +106,9 @@ def train(options: Options, world: World) -> Path:
             grad_norm = clip_gradients(model, cfg.clip)
             scaler.step(optimizer)  # skips the update if an fp16 gradient overflowed
             scaler.update()
-            # DDP: the gradients are views of the buckets. New ones would be a second copy.
-            optimizer.zero_grad(set_to_none=edited)  # but an unused weight must have none
+            # DDP: the gradients are views of the buckets, and new ones would be a second copy.
+            # But an edit may leave a weight unused, and with a gradient of zeros it would be moved.
+            optimizer.zero_grad(set_to_none=edited)
 
             run.end_step(step_loss, grad_norm)  # logs; evaluates and saves when due
     return plan.folder.path

@@ -183,7 +183,8 @@ def test_real_gpt2_matches_transformers():
     ids = torch.tensor([tokenizer.encode(text).tolist()])
     with torch.no_grad():
         expected = theirs(ids, labels=ids)
-        assert (ours(ids) - expected.logits).abs().max() < 1e-3
+        # The logits are near 100, and oneDNN adds in another order than transformers does.
+        torch.testing.assert_close(ours(ids), expected.logits, atol=1e-3, rtol=2e-5)
     assert ours.out_head.weight is ours.tok_emb.weight
     score = call(SCRIPTS / "evaluate.py", "--model", "gpt2", "--data", "story.txt", "--json").ok()
     assert json.loads(score.out)["loss"] == pytest.approx(expected.loss.item(), abs=1e-4)
