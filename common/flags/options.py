@@ -275,6 +275,10 @@ class Options:
 
     out: Path | None = output("the run folder (default: new, in runs/)", type=path, metavar="DIR")
     resume: bool = output("continue the run in --out, or start it if there is none yet", **SWITCH)
+    force: bool = output("go on even if that replaces weights that another run needs", **SWITCH)
+    allow_missing_edits: bool = output(
+        "load weights even if the edits that they were trained with are missing", **SWITCH
+    )
     eval_every: int | None = declare(
         OUTPUT,
         "the steps between evaluations. 0 means only at the end (default: a fifth of the run)",
