@@ -57,6 +57,7 @@ class Speedups:
     cuda_graphs: bool = False
     cast_frozen: bool = False
     share_prefix: bool = False
+    tuned_kernels: bool = True  # run the others in their forms from kernels/, where those exist
 
 
 @dataclass(frozen=True)

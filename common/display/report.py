@@ -24,6 +24,7 @@ from .edit_rows import edit_rows, left_off_rows, speedups_in
 DETAILS = {"Batch", "Tensor cores", "Weight dtype", "TF32", "Loss scaling", "Measured"}
 DETAILS |= {"fp8 layers", "Speed-ups", "Kernels", "Compile"}  # These rows come after the others.
 OUTSIDE_THE_MODEL = {"fused_optimizer", "pin_memory", "reuse_memory", "compile", "cuda_graphs"}
+OUTSIDE_THE_MODEL |= {"tuned_kernels"}
 
 
 def row(label: str, text: object) -> str:

@@ -272,6 +272,10 @@ class Options:
     share_prefix: bool | None = speedup(
         "compute an opening that records share only once (default: with --instructions)"
     )
+    tuned_kernels: bool | None = speedup(
+        "use the tuned forms in kernels/. Without them, the speed-ups run in the lesson's own "
+        "forms (default: on)"
+    )
 
     out: Path | None = output("the run folder (default: new, in runs/)", type=path, metavar="DIR")
     resume: bool = output("continue the run in --out, or start it if there is none yet", **SWITCH)

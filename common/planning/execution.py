@@ -25,6 +25,8 @@ from .speedups import (
 )
 from .values import Execution, Problem
 
+ONLY_AS_KERNELS = ("onednn", "fast_dropout", "cast_frozen", "share_prefix")
+
 
 def choose_execution(
     options: Options,
@@ -98,6 +100,8 @@ def acting_speedups(
     """The defaults and the flags, less those that would have nothing to act on in this run."""
     precision = machine.precision
     on = replace(default_speedups(precision, gains=gains), compile=compiles)
+    if options.tuned_kernels is False:
+        on = replace(on, **dict.fromkeys(ONLY_AS_KERNELS, False))
     on = replace(on, **requested_speedups(options, precision))
     head_dim, dropout = model.head_size, model.drop_rate * (model.arch == "gpt2")
     fused = on.fused_attention and fuses_attention(precision, machine.device, head_dim, dropout)
