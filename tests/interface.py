@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-COMMANDS = "benchmark check_precision convert evaluate plan plot_runs prepare sample speed_ladder"
+TRAINING = ("orig", "train", "ddp", "fsdp")
 
 
 def parameters(function):
@@ -39,6 +39,10 @@ def defined_names(path):
             yield from (n.id for n in ast.walk(node.targets[0]) if isinstance(n, ast.Name))
 
 
+def public_names(path):
+    return [name for name in defined_names(path) if "._" not in f".{name}"]
+
+
 def describe(module, name):
     value = importlib.import_module(module)
     for part in name.split("."):
@@ -46,12 +50,12 @@ def describe(module, name):
     return parameters(value) if inspect.isroutine(value) or inspect.isclass(value) else None
 
 
-def flags(root):
-    """Each command's flags, with their choices."""
+def flags(root, commands):
+    """The flags of the training scripts and of these commands, with their choices."""
     from common.options import build_parser
 
-    parsers = {name: build_parser(name) for name in ("orig", "train", "ddp")}
-    for name in (name for name in COMMANDS.split() if (root / "scripts" / f"{name}.py").exists()):
+    parsers = {name: build_parser(name) for name in TRAINING}
+    for name in [name for name in commands if name not in TRAINING]:
 
         def capture(parser, *args, name=name):
             parsers[name] = parser
@@ -72,15 +76,16 @@ if __name__ == "__main__":
     root = Path(sys.argv[1])
     sys.path.insert(0, str(root))
     names = {}
-    for path in sorted([*root.glob("common/[!_]*.py"), *root.glob("bench/[!_]*.py")]):
+    for path in sorted(root.glob("common/[!_]*.py")):
         module = f"{path.parent.name}.{path.stem}"
-        public = [n for n in defined_names(path) if "._" not in f".{n}"]
-        names[module] = {name: describe(module, name) for name in public}
+        names[module] = {name: describe(module, name) for name in public_names(path)}
     for script in root.glob("ch05_training_speed/0*.py"):  # a reader's copy must go on running
         for node in ast.walk(ast.parse(script.read_bytes())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("common."):
                 imported = {a.name: describe(node.module, a.name) for a in node.names}
                 names.setdefault(node.module, {}).update(imported)
-    api = "train load Result Model Model.generate Model.evaluate"
-    names["gptspeed"] = {name: describe("gptspeed", name) for name in api.split()}
-    print(json.dumps({"names": names, "flags": flags(root)}, indent=1))
+    methods = [name for name in public_names(root / "gptspeed" / "_api.py") if "." in name]
+    api = [*importlib.import_module("gptspeed").__all__, *methods]
+    names["gptspeed"] = {name: describe("gptspeed", name) for name in api}
+    commands = sorted({path.stem for path in root.glob("scripts/*.py")} - {"bootstrap", "cli"})
+    print(json.dumps({"names": names, "flags": flags(root, commands)}, indent=1))

@@ -10,15 +10,25 @@ import torch
 import interface
 from common.config import Speedups
 from common.model import GPTModel
-from helpers import QUICK, ROOT, SMALL, TUNED, call, fork_all, losses, write_story
+from helpers import QUICK, ROOT, SCRIPTS, SMALL, TUNED, call, fork_all, losses, write_story
 
-RELEASES = [ROOT / "tests" / "released" / version for version in ("0.1", "0.2")]
+RELEASES = [ROOT / "tests" / "released" / version for version in ("0.1", "0.2", "0.3", "0.4")]
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 LOSSES = [  # as each release computed them
     pytest.param(release, case, values, id=f"{release.name} {case}")
     for release in RELEASES
     for case, values in json.loads((release / "losses.json").read_bytes()).items()
 ]
+STORED = [  # runs that were killed after step 3 of 4, and the losses of the unbroken ones
+    pytest.param(release / "stored", run, values, id=f"{release.name} {run}")
+    for release in RELEASES[2:]
+    for run, values in json.loads((release / "stored" / "losses.json").read_bytes()).items()
+]
+STORED_INPUTS = {
+    "modern": ["--data", "boats.csv"],
+    "edited": ["--data", "boats.csv", "--edit", "idea.py"],
+    "lora": ["--instructions", "records.json"],
+}
 
 
 def accepts_old_calls(old, new):
@@ -44,8 +54,11 @@ def test_every_name_keeps_its_signature_and_every_flag_its_choices(release):
             new = interface.describe(module, name)
             if name == "chunked_cross_entropy":  # in 0.2, any other keyword raised a TypeError
                 old = old.removesuffix(" **others")
+            if name == "Options":  # it has a field for each flag, and is built by keyword
+                assert set(old.split()) <= set(new.split())
+                continue
             assert old is None or accepts_old_calls(old, new), (module, name, old, new)
-    today = interface.flags(ROOT)
+    today = interface.flags(ROOT, released["flags"])
     for command, flags in released["flags"].items():
         for flag, choices in flags.items():
             assert set(choices.split()) <= set(today[command][flag].split()), (command, flag)
@@ -66,7 +79,28 @@ def test_a_readers_copies_of_02_and_03_run_on_two_ranks():
     flags = [*QUICK, "--data", write_story(), "--steps", 5, "--micro-batch-size", 1]
     fork_all(*([script, *flags, "--out", n] for n, script in enumerate(scripts)), ranks=2).ok()
     expected = json.loads((RELEASES[0] / "losses.json").read_bytes())["01_opt_single_gpu.py"]
-    assert [losses(str(n)) for n in range(3)] == [pytest.approx(expected, abs=1e-4)] * 3
+    assert len(scripts) == 7
+    for n, script in enumerate(scripts):
+        assert losses(str(n)) == pytest.approx(expected, abs=1e-4), script
+
+
+@pytest.mark.parametrize("cache", ["kept", "lost"])
+@pytest.mark.parametrize(("stored", "run", "expected"), STORED)
+def test_a_stored_run_opens_and_resumes(stored, run, expected, cache):
+    """These releases split some rows of boats.csv in two, and their runs must keep those tokens."""
+    shutil.copytree(stored, ".", dirs_exist_ok=True)
+    if run == "lora":
+        shutil.copytree(ROOT / "tests" / "formats" / "v4" / "run" / "base", "lora/base")
+    if cache == "lost":
+        shutil.rmtree("cache")
+    else:
+        edit = ["--edit", "idea.py"] if run == "edited" else []
+        sample = ["--model", run, "--device", "cpu", "--prompt", "Boat", "--max-new-tokens", 2]
+        assert "Boat" in call(SCRIPTS / "sample.py", *sample, *edit).ok().out
+    report = call(TUNED, "--device", "cpu", "--out", run, "--resume", *STORED_INPUTS[run]).ok().out
+    assert "Resuming after step 2" in report
+    assert ("reused from the cache" in report) == (cache == "kept" and run != "lora")
+    assert losses(run) == pytest.approx(expected, abs=1e-4)
 
 
 def test_the_old_call_forms_still_act():

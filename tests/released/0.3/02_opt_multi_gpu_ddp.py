@@ -1,0 +1,125 @@
+"""01 plus DistributedDataParallel: each rank holds the whole model and takes part of the batch.
+
+    torchrun --nproc-per-node 2 02_opt_multi_gpu_ddp.py [--data my.txt] [--help]
+
+`diff -w 01_opt_single_gpu.py 02_opt_multi_gpu_ddp.py` shows all that DDP takes.
+"""
+
+import sys
+from contextlib import nullcontext  # DDP
+from pathlib import Path
+from typing import Any  # DDP
+
+import torch
+from torch.nn.parallel import DistributedDataParallel  # DDP
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from common import faster
+from common.data import with_divisors
+from common.distributed import World, process_group  # DDP
+from common.flags.options import Options
+from common.flags.parser import parse_options
+from common.formats.architectures import initial_model, is_edited  # DDP
+from common.fp8 import convert_to_fp8
+from common.kernels.allocator import return_freed_memory, reuse_freed_memory
+from common.kernels.apply import use_tuned_kernels
+from common.kernels.sharded_muon import share_out_muon  # DDP
+from common.optim import build_optimizer, clip_gradients, learning_rate
+from common.planning.plan import plan_run
+from common.planning.resume import with_recorded_flags
+from common.planning.speedups import reuses_memory
+from common.precision import choose_precision, detect_hardware
+from common.run.runlog import Run
+from common.support.errors import clear_errors
+
+
+def train(options: Options, world: World) -> Path:
+    device = world.device
+    hardware = detect_hardware(device)
+    options = with_recorded_flags(options, hardware)  # a resumed run keeps its precision
+    precision = choose_precision(hardware, options.precision)
+    precision.apply()  # TF32, where the card has it
+    if reuses_memory(options, precision):
+        reuse_freed_memory()  # a CPU's allocator keeps what one step frees for the next
+    elif device.type == "cpu" and options.activation_checkpointing:
+        return_freed_memory()  # or what is dropped would stay in the process, as holes
+
+    plan = plan_run(options, precision, world)  # settings, tokens, the run's folder, a checkpoint
+    cfg, data = plan.cfg, plan.data
+
+    model = initial_model(cfg, plan.weights, plan.edit)  # the plain GPTModel, and any --edit
+    on = cfg.speedups  # those that act on this device, unless a flag says otherwise
+    if on.mask_on_the_fly:
+        faster.make_masks_on_the_fly(model)
+    if on.native_layers:
+        faster.use_native_layers(model)
+    if on.fused_attention:
+        faster.fuse_attention(model)
+    if on.pad_vocab:
+        faster.pad_vocabulary(model)
+    if on.chunked_loss:
+        faster.chunk_loss(model)
+    if on.recompute_gelu:
+        faster.recompute_gelu(model)
+    if on.activation_checkpointing:
+        faster.checkpoint_blocks(model)
+    if precision.name == "fp8":
+        convert_to_fp8(model.trf_blocks, precision.hardware)
+    use_tuned_kernels(model, on, precision)  # the same sums, in the form that suits the processor
+    model.to(device)
+
+    optimizer = build_optimizer(model, cfg, precision)  # fused AdamW, or Muon
+    share_out_muon(optimizer)  # DDP: or every rank would repeat all of Muon's matmuls
+    autocast = precision.autocast()  # lowers the inputs of the matmuls. Weights stay fp32.
+    # Unless the precision is fp16 the scaler is disabled, and its calls pass straight through.
+    scaler = torch.amp.GradScaler(device.type, enabled=precision.loss_scaling)
+    # Training goes through `forward`. The plain `model` is what is evaluated and saved.
+    # DDP: averages each bucket of gradients over the ranks while backward computes the next.
+    alone = device.type == "mps"  # DDP cannot run there
+    # An edit may leave a parameter out of some steps, and DDP must then not wait for its gradient.
+    edited = is_edited(model)
+    ddp: dict = {"gradient_as_bucket_view": True, "find_unused_parameters": edited}
+    wrapped: Any = model if alone else DistributedDataParallel(model, **ddp)
+    forward = torch.compile(wrapped, dynamic=False) if on.compile else wrapped
+
+    with Run(plan, model, optimizer, scaler) as run:
+        run.warm_up(forward)
+        for step in run.steps():
+            torch.manual_seed(cfg.dropout_seed(step, world.rank))
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate(step, cfg)
+
+            # One pass if the batch fits in memory. If not, its parts' gradients add up.
+            micro_batches = with_divisors(data.micro_batches(step), world)
+            step_loss = torch.zeros((), device=device)
+            for number, (inputs, targets, divisor) in enumerate(micro_batches, start=1):
+                # DDP: communicate on the last pass only. no_sync must cover forward too.
+                is_last = number == len(micro_batches)
+                with nullcontext() if is_last or alone else wrapped.no_sync():
+                    with autocast:
+                        loss = forward(inputs, targets) / divisor
+                    scaler.scale(loss).backward()
+                step_loss += loss.detach()  # no .item(): that would wait for the GPU
+
+            scaler.unscale_(optimizer)  # the limit is for the true gradients
+            grad_norm = clip_gradients(model, cfg.clip)
+            scaler.step(optimizer)  # skips the update if an fp16 gradient overflowed
+            scaler.update()
+            # DDP: the gradients are views of the buckets, and new ones would be a second copy.
+            # But an edit may leave a weight unused, and with a gradient of zeros it would be moved.
+            optimizer.zero_grad(set_to_none=edited)
+
+            run.end_step(step_loss, grad_norm)  # logs; evaluates and saves when due
+    return plan.folder.path
+
+
+def main() -> None:
+    with clear_errors():
+        options = parse_options("ddp")  # DDP: join the ranks that torchrun started
+        with process_group(options.device, options.rank_timeout) as world:
+            train(options, world)
+
+
+if __name__ == "__main__":
+    main()
