@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..fp8 import ScaledTensor, fp8_dtypes, scaled_matmul
-from ..kernels.loss_tiles import Matmul
-from ..kernels.onednn import onednn_mm
+from ..loss import Matmul
 from ..precision import Precision
 from ..support.errors import UserError, first_line
 from .timing import now
@@ -16,6 +14,9 @@ LONG_SUM = 32_767  # terms, from which torch before 2.14 can multiply wrongly on
 
 def matmul_in(precision: Precision, onednn: bool = False) -> Matmul:
     """a @ b, the way a linear layer computes it under this precision."""
+    # Importing these registers operators with torch, which must not happen under the doctor.
+    from ..fp8 import ScaledTensor, fp8_dtypes, scaled_matmul
+    from ..kernels.onednn import onednn_mm
 
     def through_autocast(a: Tensor, b: Tensor) -> Tensor:
         with precision.autocast():
