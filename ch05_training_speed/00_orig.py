@@ -13,35 +13,31 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from common import session
 from common.data import with_divisors
 from common.distributed import World, one_process
-from common.flags.options import Options
-from common.flags.parser import parse_options
-from common.formats.architectures import initial_model
 from common.optim import clip_gradients
-from common.planning.plan import plan_run
 from common.precision import choose_precision, detect_hardware
-from common.run.runlog import Run
-from common.support.errors import clear_errors
 
 
-def train(options: Options, world: World) -> Path:
+def train(options: session.Options, world: World) -> Path:
     device = world.device
     precision = choose_precision(detect_hardware(device), "fp32")
     precision.apply()  # TF32 off
 
-    plan = plan_run(options, precision, world)  # settings, tokens, the run's folder, a checkpoint
+    plan = session.plan_run(options, precision, world)  # settings, tokens, folder, checkpoint
     cfg, data = plan.cfg, plan.data
 
-    model = initial_model(cfg, plan.weights, plan.edit)  # the plain GPTModel, and any --edit
+    model = session.initial_model(cfg, plan.weights, plan.edit)  # plain, but for --edit
     model.to(device)
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=cfg.lr, weight_decay=cfg.weight_decay)
 
-    with Run(plan, model, optimizer) as run:
-        run.warm_up(model)
+    with session.Run(plan, model, optimizer) as run:
+        cfg = run.cfg = session.warm_up(run, model)  # tries a pass; returns settings that work
+        data.micro_batch_size = cfg.micro_batch_size  # smaller, if memory ran out
         for step in run.steps():
-            cfg = run.keep_to_minutes()  # under --minutes, the number of steps follows the clock
+            cfg = run.cfg = session.keep_to_minutes(run)  # --minutes may change cfg.steps
             torch.manual_seed(cfg.dropout_seed(step, world.rank))
 
             # One pass if the batch fits in memory. If not, its parts' gradients add up.
@@ -61,8 +57,8 @@ def train(options: Options, world: World) -> Path:
 
 
 def main() -> None:
-    with clear_errors():
-        options = parse_options("orig")
+    with session.clear_errors():
+        options = session.parse_options("orig")
         with one_process(options.device) as world:
             train(options, world)
 

@@ -12,41 +12,29 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from common import faster
+from common import faster, session
 from common.data import with_divisors
 from common.distributed import World, one_process
-from common.flags.options import Options
-from common.flags.parser import parse_options
-from common.formats.architectures import initial_model
 from common.fp8 import convert_to_fp8
-from common.kernels.allocator import return_freed_memory, reuse_freed_memory
 from common.kernels.apply import use_tuned_kernels
 from common.kernels.cuda_graphs import CudaGraphs
 from common.optim import build_optimizer, clip_gradients, learning_rate
-from common.planning.plan import plan_run
-from common.planning.resume import with_recorded_flags
-from common.planning.speedups import reuses_memory
 from common.precision import choose_precision, detect_hardware
-from common.run.runlog import Run
 from common.short_text import ShortTextTricks
-from common.support.errors import clear_errors
 
 
-def train(options: Options, world: World) -> Path:
+def train(options: session.Options, world: World) -> Path:
     device = world.device
     hardware = detect_hardware(device)
-    options = with_recorded_flags(options, hardware)  # a resumed run keeps its precision
+    options = session.with_recorded_flags(options, hardware)  # a resumed run keeps its precision
     precision = choose_precision(hardware, options.precision)
     precision.apply()  # TF32, where the card has it
-    if reuses_memory(options, precision):
-        reuse_freed_memory()  # a CPU's allocator keeps what one step frees for the next
-    elif device.type == "cpu" and options.activation_checkpointing:
-        return_freed_memory()  # or what is dropped would stay in the process, as holes
+    session.tune_allocator(options, precision)  # a CPU keeps what one step frees for the next
 
-    plan = plan_run(options, precision, world)  # settings, tokens, the run's folder, a checkpoint
+    plan = session.plan_run(options, precision, world)  # settings, tokens, folder, checkpoint
     cfg, data = plan.cfg, plan.data
 
-    model = initial_model(cfg, plan.weights, plan.edit)  # the plain model; any --edit, --lora
+    model = session.initial_model(cfg, plan.weights, plan.edit)  # plain, but for --edit or --lora
     on = cfg.speedups  # those that act on this device, unless a flag says otherwise
     if on.mask_on_the_fly:
         faster.make_masks_on_the_fly(model)
@@ -76,10 +64,13 @@ def train(options: Options, world: World) -> Path:
     forward = torch.compile(model, dynamic=False) if on.compile else model
     forward = CudaGraphs(forward, precision) if on.cuda_graphs else forward
 
-    with Run(plan, model, optimizer, scaler) as run:
-        run.warm_up(forward)
+    with session.Run(plan, model, optimizer, scaler) as run:
+        cfg = run.cfg = session.warm_up(run, forward)  # tries a pass; returns settings that work
+        data.micro_batch_size = cfg.micro_batch_size  # smaller, if memory ran out
+        if on.compile and not cfg.speedups.compile:  # the compiler failed on this model
+            torch.compiler.set_stance("force_eager")
         for step in run.steps():
-            cfg = run.keep_to_minutes()  # under --minutes, the number of steps follows the clock
+            cfg = run.cfg = session.keep_to_minutes(run)  # --minutes may change cfg.steps
             torch.manual_seed(cfg.dropout_seed(step, world.rank))
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate(step, cfg)
@@ -105,8 +96,8 @@ def train(options: Options, world: World) -> Path:
 
 
 def main() -> None:
-    with clear_errors():
-        options = parse_options("train")
+    with session.clear_errors():
+        options = session.parse_options("train")
         with one_process(options.device) as world:
             train(options, world)
 

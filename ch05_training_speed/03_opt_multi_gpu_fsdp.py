@@ -14,42 +14,29 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from common import faster
+from common import faster, session
 from common.data import with_divisors
 from common.distributed import World, process_group  # FSDP
-from common.flags.options import Options
-from common.flags.parser import parse_options
-from common.formats.architectures import initial_model
 from common.fp8 import convert_to_fp8
-from common.kernels.allocator import return_freed_memory, reuse_freed_memory
 from common.kernels.apply import use_tuned_kernels
 from common.kernels.sharded_muon import share_out_muon  # FSDP
 from common.optim import build_optimizer, clip_gradients, learning_rate
-from common.planning.plan import plan_run
-from common.planning.resume import with_recorded_flags
-from common.planning.speedups import reuses_memory
 from common.precision import choose_precision, detect_hardware
-from common.run.runlog import Run
 from common.short_text import ShortTextTricks
-from common.support.errors import clear_errors
-from common.support.swaps import why_edited  # FSDP
 
 
-def train(options: Options, world: World) -> Path:
+def train(options: session.Options, world: World) -> Path:
     device = world.device
     hardware = detect_hardware(device)
-    options = with_recorded_flags(options, hardware)  # a resumed run keeps its precision
+    options = session.with_recorded_flags(options, hardware)  # a resumed run keeps its precision
     precision = choose_precision(hardware, options.precision)
     precision.apply()  # TF32, where the card has it
-    if reuses_memory(options, precision):
-        reuse_freed_memory()  # a CPU's allocator keeps what one step frees for the next
-    elif device.type == "cpu":
-        return_freed_memory()  # FSDP: or the weights that a rank drops would stay in its heap
+    session.tune_allocator(options, precision)  # a CPU keeps what one step frees for the next
 
-    plan = plan_run(options, precision, world)  # settings, tokens, the run's folder, a checkpoint
+    plan = session.plan_run(options, precision, world)  # settings, tokens, folder, checkpoint
     cfg, data = plan.cfg, plan.data
 
-    model = initial_model(cfg, plan.weights, plan.edit)  # the plain model; any --edit, --lora
+    model = session.initial_model(cfg, plan.weights, plan.edit)  # plain, but for --edit or --lora
     on = cfg.speedups  # those that act on this device, unless a flag says otherwise
     if on.mask_on_the_fly:
         faster.make_masks_on_the_fly(model)
@@ -71,7 +58,8 @@ def train(options: Options, world: World) -> Path:
     # FSDP: each rank moves its rows of each weight to its device. A unit's weights are gathered
     # just before they are used, in forward and again in backward, and dropped afterwards.
     mesh = init_device_mesh(device.type, (world.size,))
-    stock = not why_edited(model)  # an edit may need fp32 weights, or the embedding at any time
+    # An edit may need fp32 weights, or the embedding at any time.
+    stock = not session.why_edited(model)
     # A block's weights travel in the compute dtype, which in 16 bits halves what is sent.
     travel_as = precision.dtype if stock else torch.float32
     policy = MixedPrecisionPolicy(travel_as, torch.float32, cast_forward_inputs=False)
@@ -92,10 +80,13 @@ def train(options: Options, world: World) -> Path:
     # Training goes through `forward`. The plain `model` is what is evaluated and saved.
     forward = model  # FSDP: its blocks were compiled above
 
-    with Run(plan, model, optimizer, scaler) as run:
-        run.warm_up(forward)
+    with session.Run(plan, model, optimizer, scaler) as run:
+        cfg = run.cfg = session.warm_up(run, forward)  # tries a pass; returns settings that work
+        data.micro_batch_size = cfg.micro_batch_size  # smaller, if memory ran out
+        if on.compile and not cfg.speedups.compile:  # the compiler failed on this model
+            torch.compiler.set_stance("force_eager")
         for step in run.steps():
-            cfg = run.keep_to_minutes()  # under --minutes, the number of steps follows the clock
+            cfg = run.cfg = session.keep_to_minutes(run)  # --minutes may change cfg.steps
             torch.manual_seed(cfg.dropout_seed(step, world.rank))
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate(step, cfg)
@@ -121,8 +112,8 @@ def train(options: Options, world: World) -> Path:
 
 
 def main() -> None:
-    with clear_errors():
-        options = parse_options("fsdp")  # FSDP: join the ranks that torchrun started
+    with session.clear_errors():
+        options = session.parse_options("fsdp")  # FSDP: join the ranks that torchrun started
         with process_group(options.device, options.rank_timeout) as world:
             train(options, world)
 

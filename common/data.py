@@ -27,7 +27,8 @@ def with_divisors(micro_batches: list[Batch], world: World) -> list[tuple[Tensor
     counts = torch.stack([(targets != IGNORED).sum() for _, targets in micro_batches])
     in_the_step = world.sum_on_device(counts.sum()).clamp(min=1)
     divisors = in_the_step / (counts * world.size)  # DDP and FSDP divide by the ranks themselves
-    # With no counted token, the mean would be 0 / 0. So count them all, and divide by infinity.
+    # A micro-batch with no counted token would have a mean of 0 / 0. Give it dummy targets and an
+    # infinite divisor, so that it adds zero.
     return [
         (inputs, targets * (count > 0), divisor)
         for (inputs, targets), count, divisor in zip(micro_batches, counts, divisors, strict=True)
@@ -55,7 +56,7 @@ class TrainingData:
         self.dataset: Dataset = corpus
         self.cfg: RunConfig = cfg
         self.world: World = world
-        self.micro_batch_size = self.cfg.micro_batch_size  # the warm-up may have to lower it
+        self.micro_batch_size = self.cfg.micro_batch_size  # a script lowers it if memory runs out
         dataset = self.dataset
         self.corpus, self.train, self.validation = dataset.corpus, dataset.train, dataset.validation
         self.windows = dataset.sequences(cfg.context_length)
@@ -103,8 +104,8 @@ class TrainingData:
         # NumPy promises never to change RandomState's output, unlike Generator's.
         random, self._epoch = np.random.RandomState([self.cfg.seed, epoch]), epoch
         if self.cfg.computed_order:
-            # Too many windows to list. Long strides that share no factor with their number
-            # also reach each one once.
+            # There are too many windows to shuffle a list of them. So step through them by a long
+            # stride. If it shares no factor with their number, it reaches each one exactly once.
             self._first = int(random.uniform() * self.windows)
             self._stride = int(random.uniform(0.3, 0.7) * self.windows)
             while math.gcd(self._stride, self.windows) != 1:

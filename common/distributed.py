@@ -25,7 +25,7 @@ class World:
     size: int = 1
     local_size: int = 1  # ranks on this machine
     note: str = ""  # for the report
-    patient_group: Any = None  # the same ranks, with no time limit to speak of
+    patient_group: Any = None  # the same ranks, with a time limit of a week
 
     @property
     def is_main(self) -> bool:
@@ -89,9 +89,9 @@ def process_group(device_request: str, timeout_seconds: float = 600) -> Iterator
     count = torch.accelerator.device_count() if device_request != "cpu" else 0
     if 0 < local_rank < count:  # first of all, or every rank would try out GPU 0
         torch.accelerator.set_device_index(local_rank)
+    if device_request == "auto" and count and size > 1:  # no rank may fall back to the CPU alone
+        device_request = str(torch.accelerator.current_accelerator())
     device, note = select_device(device_request)
-    if device.type == "cpu" and count and size > 1:  # one rank must not fall back alone
-        raise UserError(note.removeprefix("Using the CPU. ") or "No usable GPU. Add --device cpu.")
     if device.type == "mps" and size == 1:  # DDP cannot wrap a model there, even alone
         yield World(device, note="DDP does not support MPS: training as one plain process")
         return

@@ -52,6 +52,13 @@ class Muon(torch.optim.AdamW):
             for group in self.param_groups:
                 group["muon"] = True
 
+    def __getstate__(self) -> dict[str, Any]:
+        """What a copy gets. torch's optimizers pass on only their own attributes."""
+        return super().__getstate__() | {
+            "dtype": self.dtype,
+            "fewest_in_stack": self.fewest_in_stack,
+        }
+
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         with torch.enable_grad():
@@ -64,7 +71,7 @@ class Muon(torch.optim.AdamW):
                 matrices += weights
         gradients = [weight.grad for weight in matrices]
         for weight in matrices:
-            weight.grad = None  # AdamW passes over what has no gradient
+            weight.grad = None  # AdamW skips a weight that has no gradient
         super().step()
         for weight, gradient in zip(matrices, gradients, strict=True):
             weight.grad = gradient
@@ -74,24 +81,24 @@ class Muon(torch.optim.AdamW):
         # In fp16, the scaler tells a fused optimizer of an overflow by a tensor on the device.
         # Asking `if overflowed` would wait for the GPU, so multiply the step by 0 instead.
         overflowed, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
-        go = 1.0 if overflowed is None else (overflowed == 0).float()
+        gradients_are_finite = 1.0 if overflowed is None else (overflowed == 0).float()
         directions = []
         for weight in weights:
             gradient = weight.grad if scale is None else weight.grad / scale
             if overflowed is not None:
-                gradient = gradient.nan_to_num(0, 0, 0) * go
+                gradient = gradient.nan_to_num(0, 0, 0) * gradients_are_finite
             state = self.state[weight]
             if not state:  # AdamW's loader expects a "step" in every state
                 state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
             # The momentum is a running average of the gradients. We step along a mix of it and
             # the newest gradient, which is known as Nesterov's momentum.
-            state["momentum"].lerp_(gradient, (1 - MOMENTUM) * go)
+            state["momentum"].lerp_(gradient, (1 - MOMENTUM) * gradients_are_finite)
             directions.append(gradient.lerp(state["momentum"], MOMENTUM))
-        # An orthogonal matrix's entries have a spread of 1 / sqrt(its longer side). Undo that.
+        # An orthogonal matrix's entries have an RMS of 1 / sqrt(its longer side). Undo that.
         size = lr * UPDATE_RMS * math.sqrt(max(weights[0].shape))
         for weight, update in zip(weights, self.orthogonalize_each(directions), strict=True):
-            weight.mul_(1 - lr * weight_decay * go)
-            weight.sub_(update if overflowed is None else update * go, alpha=size)
+            weight.mul_(1 - lr * weight_decay * gradients_are_finite)
+            weight.sub_(update if overflowed is None else update * gradients_are_finite, alpha=size)
 
     def orthogonalize_each(self, matrices: list[Tensor]) -> list[Tensor]:
         return list(orthogonalize(torch.stack(matrices), self.dtype))

@@ -15,7 +15,7 @@ LINEAR_DECAY_SHARE = 0.8  # the linear schedule holds its peak, then falls over 
 
 
 def learning_rate(step: int, cfg: RunConfig) -> float:
-    """Steps count from 1."""
+    """A linear warm-up, and then the schedule's decay. Steps count from 1."""
     # AdamW's averages rest on few gradients at first, so start gently.
     if step <= cfg.warmup_steps:
         return cfg.lr * step / cfg.warmup_steps
@@ -23,12 +23,12 @@ def learning_rate(step: int, cfg: RunConfig) -> float:
     progress = (step - cfg.warmup_steps - 1) / max(cfg.steps - cfg.warmup_steps - 1, 1)
     if cfg.pace:  # --minutes has stretched parts of the schedule, so that the run ends on time
         progress = float(np.interp(step, cfg.pace, np.linspace(0, 1, len(cfg.pace))))
-    height = {  # 1 at the peak, and 0 at the last rate
+    share_left = {  # of the way down: 1 at the peak, and 0 at the last rate
         "constant": 1.0,
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
         "linear": min((1 - progress) / LINEAR_DECAY_SHARE, 1.0),
     }[cfg.schedule or ("cosine" if RECIPES[cfg.recipe].decay_lr else "constant")]
-    return cfg.lr * (1 - (1 - cfg.final_lr_share) * (1 - height))
+    return cfg.lr * (1 - (1 - cfg.final_lr_share) * (1 - share_left))
 
 
 def clip_gradients(model: nn.Module, limit: float) -> Tensor:
@@ -38,7 +38,8 @@ def clip_gradients(model: nn.Module, limit: float) -> Tensor:
     """
     parameters = list(model.parameters())
     norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
-    # A CPU can look at the norm and save a pass. On a GPU, looking would cost a wait.
+    # On a CPU, skip the scaling if the norm is within the limit. On a GPU, that test would make
+    # Python wait.
     if limit and not (norm.is_cpu and norm <= limit):
         nn.utils.clip_grads_with_norm_(parameters, limit, norm)
     return norm
@@ -69,7 +70,7 @@ def build_optimizer(model: nn.Module, cfg: RunConfig, precision: Precision) -> t
     }
     if cfg.optimizer == "adamw":
         return torch.optim.AdamW(groups, **options)
-    # Muon's matrices have a norm of 1, so they are within range even of fp16.
+    # Muon scales each matrix to a norm of 1 before its matmuls, so even fp16 cannot overflow.
     return Muon(groups, torch.float32 if precision.emulated else precision.dtype, **options)
 
 

@@ -96,6 +96,10 @@ class Precision:
         return torch.autocast(self.hardware.device_type, self.dtype if reduced else None, reduced)
 
     def describe(self) -> str:
+        return "\n".join(f"{label:<14} {text}" for label, text in self.rows())
+
+    def rows(self) -> list[tuple[str, str]]:
+        """The report, as a label and a text for each line."""
         hardware = self.hardware
         scaling = (
             "on: small gradients underflow in fp16"
@@ -115,7 +119,7 @@ class Precision:
             rows.append(("Warning", f"{self.name} is emulated here: expect it slower than fp32"))
         if self.name != "fp32":
             rows.append(("Note", "reduced precision is on; --precision fp32 turns it off"))
-        return "\n".join(f"{label:<14} {text}" for label, text in rows)
+        return rows
 
 
 def choose_precision(hardware: Hardware, request: str | None = "auto") -> Precision:

@@ -64,27 +64,30 @@ class SharedSpelling:
     own step, each group takes a step too, in the direction that its members have in common."""
 
     def __init__(self, tokenizer: Tokenizer, device: torch.device) -> None:
-        numbers: dict = {}
+        group_ids: dict = {}
         rows = [
-            [numbers.setdefault(group, len(numbers)) for group in enumerate(groups_of(spelling))]
+            [
+                group_ids.setdefault(group, len(group_ids))
+                for group in enumerate(groups_of(spelling))
+            ]
             for spelling in map(tokenizer.token_bytes, range(tokenizer.vocab_size))
         ]
-        groups = torch.tensor(rows)  # (vocab_size, 6): the numbers of each token's groups
+        groups = torch.tensor(rows)  # (vocab_size, 6): the ids of each token's groups
         members = groups.flatten().argsort(stable=True) // groups.shape[1]  # group after group
         sizes = groups.flatten().bincount()
         self.groups, self.members = groups.to(device), members.to(device)
-        self.firsts = (sizes.cumsum(0) - sizes).to(device)  # where each group's members begin
+        self.offsets = (sizes.cumsum(0) - sizes).to(device)  # where each group's members begin
 
     def step(self, embedding: Tensor, optimizer: Optimizer, step: int) -> None:
         state, lr = optimizer.state[embedding], optimizer.param_groups[0]["lr"]
         # AdamW keeps a running average of each token's gradient. Add those up for each group, and
         # then divide the sum by its usual size, as AdamW does.
-        momentum = F.embedding_bag(self.members, whole(state["exp_avg"]), self.firsts, mode="sum")
+        momentum = F.embedding_bag(self.members, whole(state["exp_avg"]), self.offsets, mode="sum")
         if "group_squares" not in state:
             state["group_squares"] = torch.zeros_like(momentum)  # (groups, emb_dim)
         state["group_squares"].lerp_(momentum.square(), max(1 - GROUP_BETA, 1 / step))
-        moves = momentum / (state["group_squares"].sqrt() + 1e-8)
-        update = F.embedding_bag(self.groups, moves, mode="sum")  # (vocab_size, emb_dim)
+        group_steps = momentum / (state["group_squares"].sqrt() + 1e-8)
+        update = F.embedding_bag(self.groups, group_steps, mode="sum")  # (vocab_size, emb_dim)
         # The embedding may have rows of padding, and under 03 each rank has only some of its rows.
         update = F.pad(update, (0, 0, 0, len(embedding) - len(update)))
         embedding.sub_(shard_like(update, embedding), alpha=lr * GROUP_RATE)

@@ -1,6 +1,7 @@
 """What a run would do, and whether it would fit, without training. plan.py prints it."""
 
 from dataclasses import dataclass, replace
+from itertools import count
 
 import torch
 
@@ -9,7 +10,8 @@ from ..display.report import example_rows, problem_rows, row, speedup_names, tim
 from ..distributed import World, one_process
 from ..flags.options import Options
 from ..formats.architectures import initial_model
-from ..kernels.allocator import reuse_freed_memory
+from ..instructions import training_data
+from ..kernels.apply import apply_speedups
 from ..measure.cards import card_bytes, described_peak, find_card
 from ..measure.flops import (
     adapter_weights,
@@ -19,11 +21,12 @@ from ..measure.flops import (
     parameters_of,
 )
 from ..measure.memory import gigabytes, total_bytes
-from ..planning.design import Design, design_run
-from ..planning.machine import ASSUMED_MFU, Machine
-from ..planning.speedups import reuses_memory
-from ..planning.trial import seconds_per_step
-from ..planning.values import run_config
+from ..optim import build_optimizer
+from ..planning.defaults import fill_minutes
+from ..planning.modern import most_steps
+from ..planning.plan import Design, design_run
+from ..planning.speedups import tune_allocator
+from ..planning.timing import ASSUMED_MFU, Machine, seconds_per_call, seconds_per_update
 from ..precision import choose_precision, detect_hardware
 from ..support.errors import UserError, is_out_of_memory, printable
 
@@ -51,8 +54,7 @@ def forecast(options: Options, target: Target) -> tuple[dict, str]:
     with one_process(options.device) as world:
         precision = choose_precision(detect_hardware(world.device), options.precision)
         precision.apply()
-        if reuses_memory(options, precision):
-            reuse_freed_memory()
+        tune_allocator(options, precision)
         memory = asked_bytes or total_bytes(world.device)
         memory //= target.ranks if world.device.type == "cpu" else 1
         return _forecast(options, Machine(precision, memory, target.ranks, world.device), world)
@@ -60,12 +62,25 @@ def forecast(options: Options, target: Target) -> tuple[dict, str]:
 
 def _forecast(options: Options, machine: Machine, world: World) -> tuple[dict, str]:
     design = design_run(options, machine, world)
-    cfg, execution = run_config(options, design.problem, design.execution), design.execution
-    needs, edit = execution.estimated_bytes or 0, design.start.edit
+    cfg, needs, edit, notes = design.cfg, design.estimated_bytes, design.start.edit, design.notes
+    can_time = machine.device is not None and not options.loop.sharded
+    seconds, basis = 0.0, ""
+    if can_time and needs <= total_bytes(world.device):
+        seconds, basis = _time_a_step(design, machine, world)
+    if design.steps_are_a_guess:
+        flops = cfg.batch_size * flops_per_sequence(cfg.model, cfg.context_length, design.dataset)
+        a_step = seconds or 60 * flops / machine.flops_in(1, cfg.model, world)
+        cfg, about_the_length = fill_minutes(cfg, options, design.dataset, a_step)
+        notes += (("Length", about_the_length),)
+    if cfg.minutes and cfg.steps < most_steps(cfg, design.dataset):
+        hours, basis = [cfg.minutes / 60] * 2, "as --minutes asks"
+    elif seconds:
+        hours = [seconds * cfg.steps / 3600] * 2
+    else:
+        hours, basis = _assumed_hours(cfg, design, machine)
     parameters = count_parameters(cfg.model)
     if edit:
         parameters = parameters_of(initial_model(cfg, design.start.weights, edit))
-    hours, basis = _hours(cfg, design, options.script == "fsdp", machine, world)
     disk = 0 if options.no_save else _disk_bytes(cfg)
     acting = {name for name, on in vars(cfg.speedups).items() if on}
     result = {
@@ -86,7 +101,7 @@ def _forecast(options: Options, machine: Machine, world: World) -> tuple[dict, s
         "hours": hours,
         "hours_basis": basis,
         "simulated": machine.device is None,
-        "notes": [text for _, text in design.notes if text],
+        "notes": [text for label, text in notes if text and label != "Compile"],
     }
     described = ": described, not measured" if machine.device is None else ""
     rows = [
@@ -96,12 +111,11 @@ def _forecast(options: Options, machine: Machine, world: World) -> tuple[dict, s
         *example_rows(design.dataset, design.start.tokenizer),
         ("Tokens", f"{result['tokens']:,} in all"),
         ("Speed-ups", speedup_names(acting) or "none"),
-        ("Kernels", timing_line(execution.timed)),
-        ("Compile", execution.compile_reason),
+        ("Kernels", timing_line(design.timed)),
         (
             "Memory",
             f"about {gigabytes(needs)} of {gigabytes(machine.memory_bytes)} "
-            f"for each rank{', sharded' if options.script == 'fsdp' else ''} (estimated)",
+            f"for each rank{', sharded' if options.loop.sharded else ''} (estimated)",
         ),
         ("Disk", f"up to {gigabytes(disk)} in the run folder"),
         (
@@ -110,31 +124,48 @@ def _forecast(options: Options, machine: Machine, world: World) -> tuple[dict, s
             if hours
             else basis,
         ),
-        *design.notes,
+        *notes,
     ]
     return result, printable("\n".join(row(label, text) for label, text in rows if text))
 
 
-def _hours(
-    cfg: RunConfig, design: Design, sharded: bool, machine: Machine, world: World
-) -> tuple[list[float], str]:
+def _time_a_step(design: Design, machine: Machine, world: World) -> tuple[float, str]:
+    """Seconds, and what was timed: the passes of one rank, and apart from them the optimizer."""
+    cfg, precision = design.cfg, machine.precision
+    one_pass = replace(cfg, batch_size=cfg.micro_batch_size)
+    data, steps = training_data(design.dataset, one_pass, world), count(1)
+    model = initial_model(cfg, edit=design.start.edit)
+    apply_speedups(model, cfg.speedups, precision, bool(cfg.instructions))
+
+    def forward_and_backward() -> None:
+        with precision.autocast():
+            loss = model(*data.micro_batches(next(steps))[0])
+        loss.backward()
+        model.zero_grad()
+
+    try:
+        model.to(world.device)
+        seconds = seconds_per_call(forward_and_backward, TRIAL_SECONDS, world)
+        update = seconds_per_update(build_optimizer(model, cfg, precision), world)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError("A trial pass ran out of memory. Lower --micro-batch-size.") from None
+    seconds = seconds * (cfg.batch_size // machine.ranks // cfg.micro_batch_size) + update
+    seconds *= machine.ranks if machine.is_cpu else 1  # they would share these cores
+    left_out = {
+        "the optimizer": not update,
+        "communication": machine.ranks > 1,
+        "compiling": cfg.speedups.compile,
+        "CUDA graphs": cfg.speedups.cuda_graphs,
+    }
+    without = " or ".join(name for name, applies in left_out.items() if applies)
+    basis = f"a step's passes{' and update' if update else ''} were timed here at {seconds:.3g} s"
+    return seconds, f"{basis}, without {without}" if without else basis
+
+
+def _assumed_hours(cfg: RunConfig, design: Design, machine: Machine) -> tuple[list[float], str]:
     """The shortest and the longest that is expected, and what that rests on."""
-    if cfg.minutes and design.fills_its_minutes:
-        return [cfg.minutes / 60] * 2, "as --minutes asks"
-    fits_here = (design.execution.estimated_bytes or 0) <= total_bytes(world.device)
-    if machine.device is not None and not sharded and fits_here:
-        mine = replace(cfg, batch_size=cfg.batch_size // machine.ranks)
-        try:
-            seconds = seconds_per_step(
-                mine, design.dataset, machine.precision, world, TRIAL_SECONDS, design.start.edit
-            )
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            raise UserError("A trial step ran out of memory. Lower --micro-batch-size.") from None
-        seconds *= machine.ranks if machine.is_cpu else 1  # they would share these cores
-        alone = ", from one rank's share and without communication" * (machine.ranks > 1)
-        return [seconds * cfg.steps / 3600] * 2, f"timed here at {seconds:.3g} s a step{alone}"
     if not (peak := described_peak(machine.precision)):
         return (
             [],
@@ -146,17 +177,17 @@ def _hours(
         * flops_per_sequence(cfg.model, cfg.context_length, design.dataset)
     )
     low, high = ASSUMED_MFU
+    small = ". Expect so small a model to take longer" if cfg.model.emb_dim < 768 else ""
     return (
         [flops / (mfu * peak * machine.ranks) / 3600 for mfu in (high, low)],
-        f"assuming an MFU of {low:.0%} to {high:.0%} of {peak / 1e12:g} TFLOP/s"
-        + ". Expect so small a model to take longer" * (cfg.model.emb_dim < 768),
+        f"assuming an MFU of {low:.0%} to {high:.0%} of {peak / 1e12:g} TFLOP/s{small}",
     )
 
 
 def _disk_bytes(cfg: RunConfig) -> int:
     """Two checkpoints and best.pt, and a third checkpoint while it is being written."""
     weights = 4 * (adapter_weights(cfg.model) or count_parameters(cfg.model))
-    under_muon = min(4 * block_matrix_weights(cfg.model), weights) * (cfg.optimizer == "muon")
+    under_muon = min(4 * block_matrix_weights(cfg.model), weights) if cfg.optimizer == "muon" else 0
     checkpoint = 3 * weights - under_muon
     return 3 * checkpoint + weights * (1 + (cfg.keep_every and cfg.steps // cfg.keep_every))
 

@@ -33,6 +33,7 @@ MOVED = {
     for before, names in folders.items()
     for name in names.split()
 } | {"fp8_linear": "fp8", "run.plan": "compat.run_plan", "text.textfile": "text.readers.textfile"}
+MOVED |= {"planning.problem": "planning.defaults", "run.health": "run.divergence"}
 
 
 class OldPaths:

@@ -1,16 +1,15 @@
 """In 0.1, plan_run also tuned the allocator, and filled in the flags that it was given."""
 
 from argparse import Namespace
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from ..distributed import World
 from ..kernels.allocator import reuse_freed_memory
 from ..planning.resume import as_flags
 from ..planning.speedups import reuses_memory
-from ..planning.values import Execution, Problem, Start
+from ..planning.values import Start
 from ..precision import Precision
-from ..text.request import DataRequest
 from . import run_plan
 from .options import as_options
 from .settings import fit_micro_batch
@@ -35,12 +34,10 @@ class Plan(run_plan.Plan):
         saved: Any,
         compile_reason: str,
     ) -> None:
-        settings = vars(cfg) | {"request": DataRequest.from_flags(cfg)}
-        problem = Problem(**{f.name: settings[f.name] for f in fields(Problem)})
         start = Start(tokenizer, weights and cfg.model, weights, saved)
-        execution = Execution(precision, cfg.micro_batch_size, cfg.speedups, compile_reason)
-        super().__init__(as_options(args), start, problem, execution, world, folder, data)
-        self.args, vars(self)["cfg"] = args, cfg
+        notes = (("Compile", compile_reason),)
+        super().__init__(as_options(args), start, cfg, precision, world, folder, data, None, notes)
+        self.args = args
 
 
 def plan_run(args: Namespace, precision: Precision, world: World) -> run_plan.Plan:
@@ -53,7 +50,6 @@ def plan_run(args: Namespace, precision: Precision, world: World) -> run_plan.Pl
     # That 00's loop takes the batch in one pass, or not at all.
     size, _ = fit_micro_batch(args, made.cfg.model, made.cfg.speedups, precision, world)
     made.data.micro_batch_size = size
-    execution = made.execution.with_micro_batch(size)
-    made = replace(made, options=replace(made.options, micro_batch_size=size), execution=execution)
-    made.args = args
+    made.cfg = replace(made.cfg, micro_batch_size=size)
+    made.options = replace(made.options, micro_batch_size=size)
     return made

@@ -7,10 +7,9 @@ from dataclasses import asdict, replace
 from ..config import PRESETS, RECIPES, ModelConfig, RunConfig, Speedups
 from ..distributed import World
 from ..measure.memory import estimate_bytes, gigabytes, total_bytes
-from ..planning import batch
-from ..planning.batch import divisors
-from ..planning.fit import CPU_MICRO_BATCH_TOKENS
-from ..planning.problem import MAX_DEFAULT_EPOCHS, check_context
+from ..planning import defaults
+from ..planning.defaults import MAX_DEFAULT_EPOCHS, check_context
+from ..planning.memory import CPU_MICRO_BATCH_TOKENS, divisors
 from ..precision import Precision
 from ..support.errors import UserError
 
@@ -54,7 +53,7 @@ def fill_defaults(args: Namespace) -> None:
     args.recipe = args.recipe or "tuned"
     recipe = RECIPES[args.recipe]
     base = FINE_TUNING if args.init_from else {**vars(PRESETS[args.preset]), "dropout": 0.0}
-    defaults = {
+    values = {
         "batch_size": base["batch_size"],
         "lr": recipe.lr or (args.optimizer == "muon" and base.get("muon_lr")) or base["lr"],
         "dropout": recipe.dropout or base["dropout"],
@@ -64,13 +63,13 @@ def fill_defaults(args: Namespace) -> None:
         "seed": 123,
         "eval_tokens": 65_536,
     }
-    for name, value in defaults.items():
+    for name, value in values.items():
         if getattr(args, name) is None:
             setattr(args, name, value)
 
 
 def check_batch(args: Namespace, world: World) -> None:
-    batch.check_batch(args.batch_size, args.micro_batch_size, world.size)
+    defaults.check_batch(args.batch_size, args.micro_batch_size, world.size)
 
 
 def model_shape(args: Namespace, loaded: ModelConfig | None, vocab_size: int) -> ModelConfig:

@@ -50,15 +50,15 @@ def opening_report(
     cfg, precision, world = plan.cfg, plan.precision, plan.world
     wanted = {name for name, on in vars(cfg.speedups).items() if on}
     left_off = wanted - OUTSIDE_THE_MODEL - speedups_in(model)
-    hardware = [(line[:14].strip(), line[15:]) for line in precision.describe().splitlines()]
     rows = [
-        *problem_rows(cfg, plan.data.dataset, parameters_of(model), world.size),
-        *hardware,
+        *problem_rows(
+            cfg, plan.data.dataset, parameters_of(model), world.size, plan.steps_are_a_guess
+        ),
+        *precision.rows(),
         ("Measured", audit.describe(precision)),
         ("fp8 layers", describe_fp8(model) if precision.name == "fp8" else ""),
         ("Speed-ups", speedup_names(wanted - left_off) or "none"),
-        ("Kernels", timing_line(plan.execution.timed)),
-        ("Compile", plan.execution.compile_reason),
+        ("Kernels", timing_line(plan.timed)),
         ("Run folder", plan.folder.path),
         *example_rows(plan.data.dataset, plan.tokenizer),
         *edit_rows(model, edits or Edits()),
@@ -82,16 +82,23 @@ def example_rows(dataset: Dataset, tokenizer: Tokenizer) -> list[tuple[str, str]
 
 
 def problem_rows(
-    cfg: RunConfig, dataset: Dataset, parameters: int, ranks: int
+    cfg: RunConfig, dataset: Dataset, parameters: int, ranks: int, by_the_clock: bool = False
 ) -> list[tuple[str, str]]:
     shape, corpus = cfg.model, dataset.corpus
     passes = cfg.batch_size // ranks // cfg.micro_batch_size
     division = f"in {passes} passes of {cfg.micro_batch_size}" if passes > 1 else "in one pass"
-    division += f" on each of {ranks} ranks" * (ranks > 1)
+    division += f" on each of {ranks} ranks" if ranks > 1 else ""
     epochs = cfg.steps * cfg.batch_size / dataset.sequences(cfg.context_length)
+    length = f"{cfg.steps:,} steps ({float(f'{epochs:.2g}'):g} epochs)"
+    length = f"{cfg.minutes:g} minute(s)" if by_the_clock else length
     decay = f", {cfg.schedule} decay" if cfg.schedule in ("cosine", "linear") else ""
     traits = f", {FAMILIES[shape.arch]}'s blocks" if shape.arch in FAMILIES else ""
+    traits += ", tied head" if shape.tie_head else ""
+    tricks = ", shared spelling" if cfg.share_spelling else ""
+    tricks += ", averaged weights" if cfg.average_weights else ""
+    tricks += f", logits softened by {cfg.soften:g} at the end" if cfg.soften < 1 else ""
     adapters = adapter_weights(shape)
+    lora = f"those are frozen, and {adapters:,} more learn, in adapters of rank {shape.lora_rank}"
     data = f"{corpus.label}: {len(corpus.tokens):,} tokens ({cfg.tokenizer})"
     batch = f"{cfg.batch_size} x {cfg.context_length} tokens"
     if cfg.instructions:
@@ -106,25 +113,16 @@ def problem_rows(
         (
             "Model",
             f"{cfg.preset or cfg.init_from or cfg.recipe}: {parameters - adapters:,} parameters, "
-            f"{shape.n_layers} layers, {shape.n_heads} heads, width {shape.emb_dim}{traits}"
-            + ", tied head"
-            * shape.tie_head,
+            f"{shape.n_layers} layers, {shape.n_heads} heads, width {shape.emb_dim}{traits}",
         ),
-        (
-            "LoRA",
-            f"those are frozen, and {adapters:,} more learn, in adapters of rank {shape.lora_rank}"
-            * bool(adapters),
-        ),
+        ("LoRA", lora if adapters else ""),
         ("Data", data),
         *[("", note) for note in dataset.notes],
         ("Batch", f"{batch} a step, {division}"),
         (
             "Training",
-            f"{cfg.steps:,} steps ({float(f'{epochs:.2g}'):g} epochs), {cfg.optimizer} at "
-            f"{cfg.lr:g}{decay}, weight decay {cfg.weight_decay:g}, dropout {shape.drop_rate:g}"
-            + ", shared spelling" * cfg.share_spelling
-            + ", averaged weights" * cfg.average_weights
-            + f", logits softened by {cfg.soften:g} at the end" * (cfg.soften < 1),
+            f"{length}, {cfg.optimizer} at {cfg.lr:g}{decay}, "
+            f"weight decay {cfg.weight_decay:g}, dropout {shape.drop_rate:g}{tricks}",
         ),
     ]
 

@@ -8,12 +8,27 @@ from argparse import BooleanOptionalAction
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..config import PRESETS, RECIPES
 from .arguments import non_negative, path, positive, real, whole
 
-EVERY_SCRIPT = ("orig", "train", "ddp", "fsdp")  # 00, 01, 02 and 03
+
+class Loop(NamedTuple):
+    """What a script's training loop does. A plan goes by this, and never by the script's name."""
+
+    optimised: bool = True  # it can apply speed-ups and recipes
+    distributed: bool = False
+    sharded: bool = False
+
+
+LOOPS = {
+    "orig": Loop(optimised=False),  # 00
+    "train": Loop(),  # 01
+    "ddp": Loop(distributed=True),  # 02
+    "fsdp": Loop(distributed=True, sharded=True),  # 03
+}
+EVERY_SCRIPT = tuple(LOOPS)
 OPTIMISED, DISTRIBUTED = EVERY_SCRIPT[1:], EVERY_SCRIPT[2:]
 MODEL, TRAINING, SPEED = "model", "training", "speed-ups (none changes the mathematics)"
 OUTPUT, RANKS = "output", "several ranks"
@@ -320,6 +335,10 @@ class Options:
     rank_timeout: float = declare(
         RANKS, "seconds to wait for another rank", DISTRIBUTED, 600, recorded=False, type=positive
     )
+
+    @property
+    def loop(self) -> Loop:
+        return LOOPS[self.script]
 
 
 def flag(name: str, on: bool = True) -> str:

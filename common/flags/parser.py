@@ -6,12 +6,12 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from ..config import Speedups
+from ..config import PRECISIONS, Speedups
 from ..support.errors import UserError, quoted
 from ..text.request import add_data_options
 from .arguments import Parser, add_device_options
 from .config_file import read_config
-from .options import Options, flag
+from .options import LOOPS, Options, flag
 
 Flags = dict[str, Any]  # the flags that were given, under the names of Options' fields
 
@@ -42,7 +42,7 @@ def options_from(given: Flags, parser: Parser, script: str) -> Options:
     if "config" in given:
         in_file = given_flags(parser, read_config(given["config"], parser))
         given = under(given, without_edit(in_file, given.get("edit"), given["config"]))
-    if script == "orig":
+    if not LOOPS[script].optimised:
         given |= {f.name: False for f in fields(Speedups)}
         given |= {"recipe": "book", "optimizer": "adamw", "precision": "fp32"}
     known = {f.name for f in fields(Options)}  # a command such as plan.py has flags of its own
@@ -54,7 +54,7 @@ def options_from(given: Flags, parser: Parser, script: str) -> Options:
 def build_parser(script: str, prog: str | None = None) -> Parser:
     parser = Parser(DESCRIPTIONS[script], prog)
     add_data_options(parser)
-    add_device_options(parser, *[("auto", "fp32")] * (script == "orig"))
+    add_device_options(parser, PRECISIONS if LOOPS[script].optimised else ("auto", "fp32"))
     declared = [f for f in fields(Options) if script in f.metadata.get("scripts", ())]
     for title in dict.fromkeys(f.metadata["group"] for f in declared):
         group = parser.add_argument_group(title)
@@ -100,8 +100,8 @@ def _refuse_conflicts(options: Options) -> None:
     sizes = given("preset", "vocab_size", *SHAPE) if options.init_from else []
     resume = options.resume
     for_text = given("text_field", "val_tokens", "batch_tokens", "vocab_size")
-    for_text += ["--shift-windows"] * bool(options.shift_windows)
-    for_text += ["--recipe modern"] * (options.recipe == "modern")
+    for_text += ["--shift-windows"] if options.shift_windows else []
+    for_text += ["--recipe modern"] if options.recipe == "modern" else []
     conflicts = {
         f"Give {' or '.join(given(*names)[:2])}, not both.": given(*names)[1:] for names in RIVALS
     } | {

@@ -7,11 +7,12 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..config import ModelConfig
+from ..config import ModelConfig, RunConfig
 from ..distributed import World
 from ..flags.options import Options
 from ..measure.flops import count_parameters, flops_per_token
-from .machine import Machine
+from ..text.dataset import Dataset
+from .timing import Machine, shape_flops_per_second
 
 
 class Size(NamedTuple):
@@ -40,6 +41,9 @@ DEFAULT_CPU_FLOPS, DEFAULT_GPU_MINUTES, DEFAULT_GPU_FLOPS = 1e13, 3, 5e15
 # On a GPU, the batch grows only while the run, and each epoch, still has this many steps.
 # The rule for weight decay was not made for shorter epochs, and over-regularises them.
 FEWEST_STEPS, FEWEST_STEPS_AN_EPOCH = 1000, 150
+# A CPU whose passes prove so many times as fast as was assumed gets a plan for three times the
+# speed. Whole steps are slower than passes alone.
+FAR_FASTER = 4
 WEIGHTS_PER_BYTE = 1.5  # a larger model would mostly learn the text by heart
 MOST_EPOCHS = 40
 DROPOUT, EPOCHS_WITHOUT_DROPOUT = 0.1, 30  # In a shorter run, weight decay alone did better.
@@ -82,10 +86,12 @@ def _size_and_flops(options: Options, text_bytes: int, machine: Machine, world: 
         if SIZES.index(affordable) >= SIZES.index(size):
             break
         size = affordable
+    if machine.is_cpu and machine.device is not None and machine.cpu_speedup == 1:
+        timed = shape_flops_per_second(model_of(size), machine.precision, machine.device) or 0
+        if 60 * (minutes or 0) * min(world.gather(timed)) > FAR_FASTER * flops:
+            return _size_and_flops(options, text_bytes, replace(machine, cpu_speedup=3), world)
     has_length = options.steps or options.epochs or options.minutes
-    return Budget(
-        size, flops, None if has_length or options.script == "fsdp" else DEFAULT_GPU_MINUTES
-    )
+    return Budget(size, flops, None if has_length else DEFAULT_GPU_MINUTES)
 
 
 def model_of(size: Size) -> ModelConfig:
@@ -130,5 +136,8 @@ def softening(epochs: float) -> float:
     return round(1 - 0.015 * min(max(epochs - 1, 0), 4), 2)
 
 
-def most_steps(windows: int, batch_size: int) -> int:
-    return math.ceil(MOST_EPOCHS * windows / batch_size)
+def most_steps(cfg: RunConfig, dataset: Dataset) -> float:
+    """The most that --minutes may become. Only the modern recipe has a limit."""
+    if cfg.recipe != "modern":
+        return math.inf
+    return math.ceil(MOST_EPOCHS * dataset.sequences(cfg.context_length) / cfg.batch_size)

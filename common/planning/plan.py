@@ -1,7 +1,8 @@
 """From Options to a run that is ready to start: its settings, its text and its folder."""
 
+import glob
 import importlib.util
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
@@ -13,17 +14,37 @@ from ..flags.parser import flags_in
 from ..formats.checkpoint import Checkpoint, has_checkpoint, load_latest
 from ..formats.metrics import iter_metrics
 from ..instructions import training_data
+from ..measure.flops import flops_per_sequence, flops_per_token
 from ..measure.probe import LONG_SUM, check_long_matmuls, check_loss_scaler
 from ..measure.tasks import load_task
 from ..precision import Precision
 from ..support.errors import UserError
-from . import resume
-from .design import absolute, design_run
-from .machine import Machine
+from ..text.chat.dataset import open_instructions
+from ..text.corpus import find_sources
+from ..text.dataset import Dataset, open_dataset, training_bytes
+from ..text.request import DataRequest
+from . import modern, resume, speedups
+from .defaults import choose_settings, choose_shape, fill_minutes, given_batch
+from .memory import MemoryModel
 from .runfolder import RunFolder
-from .speedups import requested_speedups
-from .start import resumed_start
-from .values import Plan, Start, run_config
+from .start import choose_start, resumed_start
+from .timing import CPU_FLOPS_PER_SECOND, Machine
+from .values import Plan, Rows, Start
+
+DEMO = "demo"  # as --data
+
+
+@dataclass(frozen=True)
+class Design:
+    """The part of a Plan that needs no folder, and so can be made for a described machine too."""
+
+    start: Start
+    cfg: RunConfig
+    dataset: Dataset
+    notes: Rows
+    timed: dict
+    estimated_bytes: int
+    steps_are_a_guess: bool
 
 
 def plan_run(options: Options, precision: Precision, world: World) -> Plan:
@@ -66,18 +87,148 @@ def _make_plan(
     warning: str,
 ) -> Plan:
     design = design_run(options, Machine.of(precision, world), world, resumed)
-    cfg = run_config(options, design.problem, design.execution)
+    cfg, start = design.cfg, design.start
     check_loss_scaler(precision, world.device, cfg.speedups.fused_optimizer)
     with world.fail_together(patient=True):
         if max(cfg.model.vocab_size, cfg.micro_batch_size * cfg.context_length) >= LONG_SUM:
             check_long_matmuls(precision, world.device)
-        task = load_task(cfg.task, cfg.task_data, design.start.tokenizer) if cfg.task else None
+        task = load_task(cfg.task, cfg.task_data, start.tokenizer) if cfg.task else None
     _check_ranks_agree(cfg, design.dataset.fingerprint, world)
     name = cfg.preset or ("fine-tuned" if cfg.init_from else cfg.recipe)
     folder = folder or RunFolder.new(name, world)
     notes = ("Warning", warning), *design.notes, ("Warning", _drive_warning(folder.path, options))
-    settings = options, design.start, design.problem, design.execution
-    return Plan(*settings, world, folder, training_data(design.dataset, cfg, world), task, notes)
+    data = training_data(design.dataset, cfg, world)
+    estimates = design.timed, design.estimated_bytes, design.steps_are_a_guess
+    return Plan(options, start, cfg, precision, world, folder, data, task, notes, *estimates)
+
+
+def design_run(
+    options: Options, machine: Machine, world: World, resumed: Start | None = None
+) -> Design:
+    """Nothing is written but caches, and the quick refusals come before the slow work."""
+    saved, precision = resumed.saved if resumed else None, machine.precision
+    speedups.requested_speedups(options, precision)
+    given_batch(options, options.context_length, machine.ranks)
+
+    with world.fail_together(patient=True):
+        request, about_the_text = _data_request(options, resumed)
+        text_bytes = training_bytes(request) if options.recipe == "modern" and not saved else None
+    budget = (
+        None if text_bytes is None else modern.choose_budget(options, text_bytes, machine, world)
+    )
+    vocab_size = modern.vocab_to_learn(options, budget)
+    with world.fail_together(patient=True):
+        start = resumed or choose_start(options, request, vocab_size)
+    shortest = _check_shape(options, start, budget, machine)
+    with world.fail_together(patient=True):
+        dataset = (
+            open_instructions(request, start.tokenizer, shortest)
+            if request.instructions
+            else open_dataset(request, start.tokenizer, shortest, split_by_bytes=bool(vocab_size))
+        )
+    if saved:
+        resume.check_same_data(options, saved, dataset)
+
+    cfg = choose_settings(options, start, _anywhere(request), dataset, budget, machine, world)
+    if steps_are_a_guess := not cfg.steps:
+        flops = cfg.batch_size * flops_per_sequence(cfg.model, cfg.context_length, dataset)
+        model = replace(cfg.model, context_length=cfg.context_length)
+        rate = machine.flops_per_second(model, world) or CPU_FLOPS_PER_SECOND
+        cfg, _ = fill_minutes(cfg, options, dataset, flops / rate)
+    elif saved:
+        resume.check_not_past(options, cfg.steps, saved)
+
+    timed = {}
+    if options.loop.optimised and machine.device is not None:
+        timed = speedups.kernel_timings(precision, world, saved.timed if saved else {})
+    compiles, estimate = _should_compile(options, cfg, saved.step if saved else 0, machine, world)
+    on = speedups.acting_speedups(
+        options, cfg.model, precision, machine.device, compiles, timed.get("gains")
+    )
+    on = replace(on, fused_attention=all(world.gather(on.fused_attention)))
+    about_compiling = speedups.compile_line(on.compile, options.compile)
+    if machine.device is not None:
+        on, about_compiling = speedups.settle_compile(on, options.compile, precision, world)
+    shape = cfg.model, dataset.lengths(cfg.context_length)[1], cfg.batch_size
+    memory = MemoryModel(options, *shape, cfg.optimizer == "muon", machine)
+    size, on, estimated_bytes, about_memory = memory.fit(on)
+    cfg = replace(cfg, speedups=on, micro_batch_size=size)
+
+    chose_the_size = not (options.preset or start.model or options.emb_dim)
+    is_largest = budget and chose_the_size and budget.size[1:] == modern.SIZES[-1][1:]
+    notes = (
+        ("Compile", estimate if estimate and compiles == on.compile else about_compiling),
+        ("Warning", about_the_text),
+        ("Note", modern.LARGEST_NOTE if is_largest else ""),
+        ("Warning", about_memory),
+        *_doubts(cfg),
+    )
+    return Design(start, cfg, dataset, notes, timed, estimated_bytes, steps_are_a_guess)
+
+
+def _should_compile(
+    options: Options, cfg: RunConfig, steps_done: int, machine: Machine, world: World
+) -> tuple[bool, str]:
+    """The default, and the estimate that it rests on, if there is one."""
+    can_compile = all(world.gather(speedups.may_compile(machine.precision)))
+    if options.compile is not None or not can_compile:
+        return False, ""
+    if cfg.instructions:
+        return False, "off: records differ in length, and each length would be compiled anew"
+    model = replace(cfg.model, context_length=cfg.context_length)
+    if not (rate := machine.flops_per_second(model, world)):
+        return False, "off: this device's speed is not known (--compile forces it)"
+    tokens = (cfg.steps - steps_done) * cfg.tokens_per_step
+    seconds = tokens * flops_per_token(model, cfg.context_length) / rate
+    # Under sharding, one compiled block serves for all.
+    return speedups.compile_pays(seconds, 1 if options.loop.sharded else model.n_layers)
+
+
+def _data_request(options: Options, resumed: Start | None) -> tuple[DataRequest, str]:
+    """What to read, and a note if --data demo could not have its usual text."""
+    request, saved = DataRequest.from_flags(options), resumed and resumed.saved
+    request = replace(request, reader=saved.cfg.reader) if saved else request
+    if list(request.data) != [DEMO] or Path(DEMO).exists():
+        return request, ""
+    if saved:
+        return replace(request, data=tuple(saved.cfg.data)), ""
+    try:
+        find_sources(["tinyshakespeare"])
+    except UserError as error:
+        return replace(request, data=()), (
+            f"{str(error).partition('. ')[0]}. So --data demo trains on the text that comes with "
+            "Python, its language reference, in place of Shakespeare"
+        )
+    return replace(request, data=("tinyshakespeare",)), ""
+
+
+def _anywhere(request: DataRequest) -> DataRequest:
+    lists = ("data", "val_data", "instructions")
+    paths: dict = {name: tuple(map(absolute, getattr(request, name))) for name in lists}
+    return replace(request, **paths)
+
+
+def absolute(name: str) -> str:
+    """A path or a pattern that means the same in any working directory. Other names stay."""
+    if Path(name).exists():
+        return str(Path(name).resolve())
+    is_pattern = "://" not in name and glob.escape(name) != name and not name.startswith("~")
+    return str(Path(glob.escape(str(Path.cwd())), name)) if is_pattern else name
+
+
+def _check_shape(
+    options: Options, start: Start, budget: modern.Budget | None, machine: Machine
+) -> int:
+    """Refuse a hopeless size before the text is read. Returns the least that the context can be:
+    if the preset is still open, a text too short for a longer context will get `tiny`."""
+    model, context = choose_shape(options, start, options.preset, budget)
+    if not start.model and (options.preset or (machine.is_cpu and not budget)):
+        model = replace(model, drop_rate=options.dropout or 0.0)
+        batch = given_batch(options, context, machine.ranks) or machine.ranks
+        muon = options.optimizer == "muon" if options.optimizer else bool(budget)
+        on = speedups.acting_speedups(options, model, machine.precision, machine.device)
+        MemoryModel(options, model, context, batch, muon, machine).fit(on)
+    return context
 
 
 def _with_absolute_paths(options: Options) -> Options:
@@ -92,15 +243,27 @@ def _refuse_what_cannot_work(options: Options, precision: Precision) -> None:
     for package, wanted in (("tensorboard", options.tensorboard), ("wandb", options.wandb)):
         if wanted and not importlib.util.find_spec(package):
             raise UserError(f"--{package} needs its package: pip install {package}")
-    requested_speedups(options, precision)
-    if options.script != "train" and options.cuda_graphs:
+    if options.loop.distributed and options.cuda_graphs:
         raise UserError("--cuda-graphs works only in 01, on one GPU. Leave it out.")
     if options.instructions and options.cuda_graphs:
         raise UserError(
             "--cuda-graphs needs batches of one shape, and records differ. Leave it out."
         )
-    if options.script == "fsdp" and precision.hardware.backend == "mps":
+    if options.loop.sharded and precision.hardware.backend == "mps":
         raise UserError("03 cannot shard on MPS. Use 01, or add --device cpu.")
+
+
+def _doubts(cfg: RunConfig) -> list[tuple[str, str]]:
+    doubts = {
+        f"--warmup-steps {cfg.warmup_steps} is longer than the run, so the rate never reaches "
+        f"{cfg.lr:g}": cfg.warmup_steps > cfg.steps and not cfg.dry_run,
+        "--target-loss is checked at evaluations, and --eval-every 0 has only the last, so it "
+        "cannot end the run early": cfg.target_loss and not cfg.eval_every and not cfg.dry_run,
+        "weights are averaged and logits softened only at the last step. If --target-loss ends "
+        "the run sooner, it keeps the weights that reached the target": cfg.target_loss
+        and (cfg.average_weights or cfg.soften < 1),
+    }
+    return [("Warning", text) for text, applies in doubts.items() if applies]
 
 
 def _drive_warning(folder: Path, options: Options) -> str:
@@ -118,7 +281,7 @@ def _open_for_resume(folder: RunFolder, options: Options) -> tuple[Checkpoint | 
         return None, ""
     folder.claim()
     with folder.world.fail_together(patient=True):
-        saved, warning = load_latest(folder.path, mapped=options.script == "fsdp")
+        saved, warning = load_latest(folder.path, mapped=options.loop.sharded)
     return saved, warning
 
 

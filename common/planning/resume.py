@@ -32,7 +32,7 @@ def with_recorded_flags(options: Options, hardware: Hardware) -> Options:
     request = options.precision or _kept_precision(asked.get("precision"), options.out, hardware)
     precision = choose_precision(hardware, request)
     switches = {name: asked.get(name) for name in SPEEDUPS if not why_not(name, precision)}
-    if options.script != "train":
+    if options.loop.distributed or not options.loop.optimised:
         switches.pop("cuda_graphs", None)
     return _filled(options, switches | {"precision": request})
 
@@ -62,7 +62,7 @@ def inherit(options: Options, saved: RunConfig, asked: Flags, ranks: int) -> Opt
     """
     old = as_flags(saved)
     changed = [name for name in FIXED_ON_RESUME if not _is_same(getattr(options, name), old[name])]
-    if options.script == "orig" and (
+    if not options.loop.optimised and (
         {"recipe", "optimizer", "pad_vocab"} & set(changed) or old["lora"]
     ):
         raise UserError(
@@ -143,7 +143,7 @@ def repeating_flags(cfg: RunConfig, given: Options) -> Flags:
         values["precision"] = None
     if edit := given.edit:
         values["edit"] = "edits/FILE.py" if callable(edit) else str(edit.resolve())
-    parser = build_parser("orig" if given.script == "orig" else "train")
+    parser = build_parser("train" if given.loop.optimised else "orig")
     return {action.dest: values[action.dest] for action in parser._actions if action.dest in values}
 
 

@@ -4,11 +4,12 @@ from dataclasses import fields, replace
 
 import torch
 
-from ..config import Speedups
+from ..config import ModelConfig, Speedups
 from ..distributed import World
-from ..flags.options import Options, flag
-from ..kernels.allocator import has_glibc
+from ..flags.options import LOOPS, Options, flag
+from ..kernels.allocator import has_glibc, return_freed_memory, reuse_freed_memory
 from ..kernels.onednn import onednn_available
+from ..measure.attention import fuses_attention
 from ..measure.kernel_timing import MARGIN, timed_gains
 from ..precision import Precision
 from ..support.errors import UserError, first_line
@@ -17,6 +18,7 @@ COMPILE_FROM_FLOPS = 1e17  # a long run: on an H100, several minutes
 # From an H200, where compiling took 20 to 50 s. docs/performance.md has the measurements.
 COMPILE_SECONDS, COMPILE_SECONDS_PER_LAYER = 15, 2
 COMPILE_SAVES = 0.2  # of a step's time
+ONLY_AS_KERNELS = ("onednn", "fast_dropout", "cast_frozen", "share_prefix")
 
 
 def why_not(name: str, precision: Precision) -> str:
@@ -41,12 +43,22 @@ def why_not(name: str, precision: Precision) -> str:
     return ""
 
 
+def tune_allocator(options: Options, precision: Precision) -> None:
+    """On a CPU, keep the memory that one step frees for the next. But a run that is trying to save
+    memory hands it back at once. Call this before much is allocated."""
+    if reuses_memory(options, precision):
+        reuse_freed_memory()
+    elif precision.hardware.backend == "cpu" and _saves_memory(options):
+        return_freed_memory()  # Otherwise freed activations fragment the heap.
+
+
 def reuses_memory(args: Options, precision: Precision) -> bool:
-    """Known before the plan is made, as the allocator is best tuned before much is allocated."""
-    # These two are for saving memory, and what they drop would stay in the heap, as holes.
-    frugal = args.script == "fsdp" or args.activation_checkpointing
-    wanted = not frugal if args.reuse_memory is None else args.reuse_memory
+    wanted = not _saves_memory(args) if args.reuse_memory is None else args.reuse_memory
     return wanted and not why_not("reuse_memory", precision)
+
+
+def _saves_memory(options: Options) -> bool:
+    return LOOPS[options.script].sharded or bool(options.activation_checkpointing)
 
 
 def default_speedups(
@@ -64,6 +76,56 @@ def default_speedups(
         activation_checkpointing=False,
         compile=may_compile(precision) and flops >= COMPILE_FROM_FLOPS,
     )
+
+
+def acting_speedups(
+    options: Options,
+    model: ModelConfig,
+    precision: Precision,
+    device: torch.device | None,
+    compiles: bool = False,
+    gains: dict | None = None,
+) -> Speedups:
+    """The defaults and the flags, less those that would have nothing to act on in this run."""
+    on = replace(default_speedups(precision, gains=gains or {}), compile=compiles)
+    if options.tuned_kernels is False:
+        on = replace(on, **dict.fromkeys(ONLY_AS_KERNELS, False))
+    on = replace(on, **requested_speedups(options, precision))
+    head_dim, dropout = model.head_size, model.drop_rate if model.arch == "gpt2" else 0.0
+    fused = on.fused_attention and fuses_attention(precision, device, head_dim, dropout)
+    recomputed_anyway = on.compile or on.activation_checkpointing
+    # Recomputing a layer reads the random generator's state, which a CUDA graph cannot record.
+    can_record = not (
+        options.loop.distributed
+        or on.activation_checkpointing
+        or on.recompute_gelu
+        or options.instructions
+    )
+    is_whole = not options.loop.sharded  # 03 gathers each block once a pass, in its own dtype
+    return replace(
+        on,
+        fused_attention=fused,
+        reuse_memory=reuses_memory(options, precision),
+        cuda_graphs=on.cuda_graphs and can_record,
+        fast_dropout=on.fast_dropout and model.drop_rate > 0,
+        recompute_gelu=on.recompute_gelu
+        and model.arch == "gpt2"
+        and not (recomputed_anyway or model.lora_rank),
+        cast_frozen=on.cast_frozen and bool(model.lora_rank) and is_whole,
+        share_prefix=on.share_prefix
+        and bool(options.instructions)
+        and is_whole
+        and not (recomputed_anyway or model.drop_rate),
+    )
+
+
+def kernel_timings(precision: Precision, world: World, earlier: dict) -> dict:
+    """A resumed run keeps its `earlier` ones, because another kernel would round differently."""
+    where = f"{precision.hardware.name}, {precision.name}"
+    if world.gather(earlier.get("where") == where)[0]:
+        return earlier
+    gains = world.gather(timed_gains(precision) if world.is_main else {})[0]
+    return {"where": where, "gains": gains}
 
 
 def may_compile(precision: Precision) -> bool:

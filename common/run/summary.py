@@ -53,7 +53,7 @@ def close_run(
             "train_seconds": clock.train_seconds,
             "other_seconds": clock.other_seconds,
             "peak_memory_bytes": peak,
-            "estimated_bytes": plan.execution.estimated_bytes,
+            "estimated_bytes": plan.estimated_bytes,
             "recent_tokens_per_second": [count / seconds for count, seconds in clock.laps],
         }
         summary |= use | _describe_run(plan, model, audit)
@@ -143,7 +143,7 @@ def _closing_report(summary: dict, memory_kind: str, folder: Path) -> str:
     )
     rows = [
         ("Validation", score),
-        ("Best", best and best + f", kept as {folder / BEST}" * (folder / BEST).exists()),
+        ("Best", f"{best}, kept as {folder / BEST}" if best and (folder / BEST).exists() else best),
         ("Warning", VERDICTS.get(summary.get("verdict", ""))),
         (
             "Speed",

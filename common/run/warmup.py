@@ -1,26 +1,45 @@
-"""The first pass, off the clock. torch.compile, CUDA graphs and DDP set themselves up in it, and it
-shows whether the micro-batch really fits in memory."""
+"""The first pass, off the clock. torch.compile, CUDA graphs and DDP set themselves up in it. It
+shows whether the micro-batch really fits in memory, and how many steps fit into --minutes."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..config import RunConfig
+from ..data import Batch
+from ..display.report import row
 from ..formats.architectures import is_edited
 from ..kernels.cuda_graphs import CudaGraphs
 from ..model import GPTModel
-from ..planning.batch import divisors
-from ..planning.values import Execution, Plan
+from ..planning.defaults import fill_minutes
+from ..planning.memory import divisors
+from ..planning.resume import check_not_past
+from ..planning.timing import seconds_per_call, seconds_per_update
+from ..planning.values import Plan
 from ..support.errors import UserError, first_line, is_out_of_memory
 from ..support.shards import is_sharded
+from .runlog import Run
 
-Forward = Callable[[Tensor, Tensor], Tensor]
+
+def warm_up(run: Run, forward: Callable[[Tensor, Tensor], Tensor]) -> RunConfig:
+    """Print the report, and try a pass. Returns the settings that were found to work.
+
+    They may have a smaller micro-batch, a speed-up less, or the steps that fill --minutes.
+    """
+    activity = "compiling" if run.cfg.speedups.compile else "warm-up"
+    with run.clock.aside(activity), _buffers_kept(run.model), ExitStack() as until_the_end:
+        run.report()
+        cfg = _settings_that_work(run, forward, until_the_end)
+        return _with_timed_steps(run, forward, cfg) if run.plan.steps_are_a_guess else cfg
 
 
 @contextmanager
-def buffers_kept(model: GPTModel) -> Iterator[None]:
+def _buffers_kept(model: GPTModel) -> Iterator[None]:
     """An edited model may count or average in a buffer. Passes that train nothing must not."""
     buffers = dict(model.named_buffers())
     before = {name: buffers[name].clone() for name in model.state_dict() if name in buffers}
@@ -29,25 +48,25 @@ def buffers_kept(model: GPTModel) -> Iterator[None]:
         model.get_buffer(name).copy_(value)
 
 
-def warm_up(
-    plan: Plan, model: GPTModel, optimizer: torch.optim.Optimizer, forward: Any
-) -> tuple[Execution, list[str]]:
-    """Returns the way of computing that was found to work, and a note on each default given up."""
-    execution, notes, ddp = plan.execution, [], hasattr(forward, "no_sync")
-    edited_under_ddp = ddp and is_edited(model)
-    if execution.speedups.reuse_memory and not is_sharded(model):
+def _settings_that_work(run: Run, forward: Any, until_the_end: ExitStack) -> RunConfig:
+    plan, model, optimizer, ddp = run.plan, run.model, run.optimizer, hasattr(forward, "no_sync")
+    size, on, notes = plan.cfg.micro_batch_size, plan.cfg.speedups, []
+    largest, edited_under_ddp = plan.data.largest_pass(), ddp and is_edited(model)
+    if on.reuse_memory and not is_sharded(model):
         _make_adamw_state(optimizer)
     while True:
-        size, fits = execution.micro_batch_size, True
+        fits = True
         try:
             with forward.no_sync() if ddp else nullcontext():  # one rank must be able to fail alone
-                _one_pass(
-                    plan, forward, size, _as_in_a_later_step(plan, size, optimizer, model, ddp)
-                )
+                _one_pass(plan, forward, largest, size, _as_in_a_later_step(run, size, ddp))
         except (RuntimeError, MemoryError) as error:
-            if execution.speedups.compile and _is_the_compilers(error) and plan.world.size == 1:
-                notes.append(_give_up_compiling(plan, error))
-                execution = execution.without("compile")
+            if on.compile and _is_the_compilers(error) and plan.world.size == 1:
+                cause = f"failed on this model ({first_line(error)})"
+                if plan.options.compile:
+                    raise UserError(f"--compile {cause}. Leave it out.") from None
+                notes.append(f"compile is off, as it {cause}")
+                until_the_end.enter_context(torch.compiler.set_stance("force_eager"))
+                on = replace(on, compile=False)
                 continue
             fixed = plan.options.micro_batch_size or size == 1 or is_sharded(model)
             if fixed or not is_out_of_memory(error):
@@ -56,34 +75,51 @@ def warm_up(
         model.zero_grad(set_to_none=not edited_under_ddp)  # it expects those that it has seen used
         if all(plan.world.gather(fits)):
             break
-        execution = execution.with_micro_batch(divisors(size)[-2])
+        # That makes several passes a step, for which there is no CUDA graph.
+        size, on = divisors(size)[-2], replace(on, cuda_graphs=False)
         if ddp:  # or a rank that failed in forward would wait for the others' buffers
             forward.require_forward_param_sync = False
     if ddp:
-        _one_pass(plan, forward, size, None)
+        _one_pass(plan, forward, largest, size)
         model.zero_grad(set_to_none=edited_under_ddp)  # as 02 does after each step
-    if size != (planned := plan.execution.micro_batch_size):
+    if size != (planned := plan.cfg.micro_batch_size):
         notes.append(f"{planned} sequences a pass ran out of memory: using {size}")
     if isinstance(forward, CudaGraphs) and forward.failure:
         notes.append(f"cuda-graphs is off, as {forward.failure}")
     if not isinstance(forward, CudaGraphs) or forward.failure:
-        execution = execution.without("cuda_graphs")
-    return execution, notes
+        on = replace(on, cuda_graphs=False)
+    for note in notes:
+        run.progress.say(row("Note", note))
+    return replace(plan.cfg, micro_batch_size=size, speedups=on)
+
+
+def _with_timed_steps(run: Run, forward: Any, cfg: RunConfig) -> RunConfig:
+    """A first estimate. The real steps then correct it: see pace.py."""
+    plan, world, steps = run.plan, run.world, count(1)
+    keeps_gradients = hasattr(forward, "no_sync") and not is_edited(run.model)  # as 02 does
+
+    def typical_pass() -> None:
+        _one_pass(plan, forward, plan.data.micro_batches(next(steps))[0], cfg.micro_batch_size)
+        run.model.zero_grad(set_to_none=not keeps_gradients)
+
+    passes = cfg.batch_size // world.size // cfg.micro_batch_size
+    seconds = passes * seconds_per_call(typical_pass, min(2 * (cfg.minutes or 0), 2), world)
+    seconds += 0 if is_sharded(run.model) else seconds_per_update(run.optimizer, world)
+    cfg, note = fill_minutes(cfg, plan.options, plan.data.dataset, seconds)
+    if plan.start.saved:
+        check_not_past(plan.options, cfg.steps, plan.start.saved)
+    run.progress.say(row("Length", note))
+    return cfg
 
 
 def _is_the_compilers(error: Exception) -> bool:
     return isinstance(error, torch._dynamo.exc.TorchDynamoException) and not is_out_of_memory(error)
 
 
-def _give_up_compiling(plan: Plan, error: Exception) -> str:
-    if plan.options.compile:
-        raise UserError(f"--compile failed on this model ({first_line(error)}). Leave it out.")
-    torch.compiler.set_stance("force_eager")  # until the run ends
-    return f"compile is off, as it failed on this model ({first_line(error)})"
-
-
-def _one_pass(plan: Plan, forward: Forward, size: int, held_meanwhile: Tensor | None) -> None:
-    inputs, targets = plan.data.largest_pass()
+def _one_pass(
+    plan: Plan, forward: Callable, batch: Batch, size: int, held_meanwhile: Tensor | None = None
+) -> None:
+    inputs, targets = batch
     with plan.precision.autocast():
         loss = forward(inputs[:size], targets[:size])
     loss.backward()
@@ -101,12 +137,11 @@ def _make_adamw_state(optimizer: torch.optim.Optimizer) -> None:
                 optimizer.state[weight].update(step=torch.zeros(()), **averages)
 
 
-def _as_in_a_later_step(
-    plan: Plan, size: int, optimizer: torch.optim.Optimizer, model: GPTModel, ddp: bool
-) -> Tensor | None:
+def _as_in_a_later_step(run: Run, size: int, ddp: bool) -> Tensor | None:
     """Take the memory that later passes will find taken: earlier passes' gradients, and (as the
     tensor returned) the optimizer's state."""
-    if plan.world.device.type == "cpu" or is_sharded(model):
+    plan, optimizer = run.plan, run.optimizer
+    if plan.world.device.type == "cpu" or is_sharded(run.model):
         return None  # untouched memory proves nothing on a CPU, and 03 cannot try again
     accumulating = size * plan.world.size < plan.cfg.batch_size
     state_bytes = 0

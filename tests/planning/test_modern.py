@@ -26,9 +26,9 @@ from common.measure.audit import audit_step
 from common.measure.cards import find_card
 from common.measure.flops import count_parameters, flops_per_token
 from common.measure.kernel_timing import remembered
-from common.planning import modern, trial
-from common.planning.design import design_run
-from common.planning.machine import Machine
+from common.planning import modern
+from common.planning.plan import design_run
+from common.planning.timing import Machine
 from common.precision import choose_precision
 from common.run.runlog import Run
 from common.text.corpus import builtin_text
@@ -37,6 +37,7 @@ from helpers import (
     BRIEF,
     CPU,
     QWEN,
+    ROOT,
     SCRIPTS,
     SLIGHT,
     TUNED,
@@ -57,6 +58,11 @@ MIXED = "Hello, wörld! 第3天 नमस्ते it's\n\n  1234 x"
 def write_text(size=6000):
     Path("text.txt").write_bytes((MIXED * 9 + builtin_text()[:size]).encode())
     return "text.txt"
+
+
+def estimate_steps_at(seconds, monkeypatch):
+    monkeypatch.setattr("common.run.warmup.seconds_per_call", lambda *args: seconds)
+    monkeypatch.setattr("common.run.warmup.seconds_per_update", lambda *args: 0)
 
 
 def test_the_counts_of_qwen3s_parameters_and_flops():
@@ -128,13 +134,12 @@ def test_a_gguf_file_holds_the_weights_and_the_tokenizer():
 
 @pytest.mark.slow
 def test_minutes_become_steps_once_and_resume_stays_exact(monkeypatch):
-    clock = iter(np.arange(0, 1e4, 0.5))  # the trial reads it once a step
-    monkeypatch.setattr(trial, "now", lambda device: next(clock))
+    estimate_steps_at(0.5, monkeypatch)
     flags = [*BRIEF, "--recipe", "modern", "--data", write_text(), "--save-every", 2, "--resume"]
     crash_after(3, TUNED, *flags, "--minutes", 0.08, "--out", "run")
     steps = saved("run").cfg.steps
-    assert 6 <= steps <= 10  # 4.8 s at a little over half a second each
-    monkeypatch.setattr(trial, "now", None)
+    assert steps == 10
+    estimate_steps_at(None, monkeypatch)  # timing again would fail
     call(TUNED, *flags, "--minutes", 0.08, "--out", "run").ok()
     call(TUNED, *BRIEF, "--config", "run/config.toml", "--out", "again").ok()
     assert_same_run("run", "again")
@@ -146,7 +151,7 @@ def test_minutes_become_steps_once_and_resume_stays_exact(monkeypatch):
 
 @pytest.mark.slow
 def test_a_short_text_is_not_learnt_by_heart_however_long_the_budget(monkeypatch):
-    monkeypatch.setattr("common.planning.design.seconds_per_step", lambda *args: 0.01)
+    estimate_steps_at(0.01, monkeypatch)
     flags = [
         "--recipe",
         "modern",
@@ -245,7 +250,7 @@ def test_a_timed_choice_of_kernel_is_reported_and_kept_on_resume(monkeypatch):
     flags = [*SLIGHT, "--out", "run", "--resume"]
     for steps, gain in ((1, 2.0), (2, 0.5)):
         monkeypatch.setattr(
-            "common.planning.execution.timed_gains", lambda _, gain=gain: {"onednn": gain}
+            "common.planning.speedups.timed_gains", lambda _, gain=gain: {"onednn": gain}
         )
         assert "onednn was timed at 2.00x" in call(TUNED, *flags, "--steps", steps).ok().out
         assert saved("run").cfg.speedups.onednn == onednn_available()
@@ -255,7 +260,7 @@ def test_a_gpus_model_is_sized_by_a_timing_and_not_by_its_name(monkeypatch):
     h100 = Machine(choose_precision(find_card("H100")), 10**11, device=torch.device("meta"))
 
     def width_at(rate):
-        monkeypatch.setattr("common.planning.machine.shape_flops_per_second", lambda *args: rate)
+        monkeypatch.setattr("common.planning.timing.shape_flops_per_second", lambda *args: rate)
         return modern.choose_budget(Options(), 10**9, h100, World(CPU)).size.emb_dim
 
     assert width_at(1e11) < width_at(1e13) < width_at(3e14) == width_at(None)  # None: it failed
@@ -271,21 +276,36 @@ def test_a_rope_model_takes_a_longer_context_and_gpt2_does_not():
     call(TUNED, *BRIEF, "--init-from", "gpt2/best.pt", *longer).refused("16 positions")
 
 
-@pytest.mark.parametrize("drift", [0.6, 1.7])
-def test_minutes_are_kept_on_a_machine_whose_speed_drifts_and_the_run_repeats(monkeypatch, drift):
+def steps_take(seconds_at, monkeypatch):
+    """On a pretend clock."""
     clock, end_step = [0.0], Run.end_step
 
     def slow_step(run, *values):
-        clock[0] += 0.1 * (drift if run.step > 20 else 1)
+        clock[0] += seconds_at(run.step)
         end_step(run, *values)
 
     monkeypatch.setattr(Run, "end_step", slow_step)
     monkeypatch.setattr(
         "common.measure.timing.time", SimpleNamespace(perf_counter=lambda: clock[0])
     )
-    monkeypatch.setattr("common.planning.design.seconds_per_step", lambda *args: 0.1)
+
+
+@pytest.mark.parametrize("script", [TUNED, ROOT / "tests/released/0.2" / TUNED.name])
+@pytest.mark.parametrize("estimate", [0.03, 0.25])
+def test_a_wrong_estimate_is_corrected_before_an_early_checkpoint(monkeypatch, script, estimate):
+    steps_take(lambda step: 0.1, monkeypatch)
+    estimate_steps_at(estimate, monkeypatch)
+    call(script, *SLIGHT, "--minutes", 0.1, "--save-every", 9, "--lr", 0.01, "--out", "run").ok()
+    rates = losses("run", "lr")
+    assert len(rates) == 60 and rates[-2] > rates[-1] == pytest.approx(0.001)
+
+
+@pytest.mark.parametrize("drift", [0.6, 1.7])
+def test_minutes_are_kept_on_a_machine_whose_speed_drifts_and_the_run_repeats(monkeypatch, drift):
+    steps_take(lambda step: 0.1 * (drift if step > 20 else 1), monkeypatch)
+    estimate_steps_at(0.1, monkeypatch)
     call(TUNED, *SLIGHT, "--minutes", 0.15, "--out", "run").ok()
-    assert read_summary(Path("run"))["train_seconds"] == pytest.approx(9, rel=0.05)
+    assert read_summary(Path("run"))["train_seconds"] == pytest.approx(9, rel=0.01)
     rates = losses("run", "lr")[4:]
     assert rates == sorted(rates, reverse=True) and rates[-1] == pytest.approx(rates[0] / 10)
     call(TUNED, *BRIEF, "--config", "run/config.toml", "--out", "again").ok()
@@ -301,13 +321,13 @@ def test_minutes_are_kept_on_a_machine_whose_speed_drifts_and_the_run_repeats(mo
 
 
 def test_a_cpus_timing_does_not_choose_the_model_unless_it_is_far_faster(monkeypatch):
-    def shape_at(seconds):
-        monkeypatch.setattr("common.planning.design.seconds_per_step", lambda *args: seconds)
+    def shape_at(rate):
+        monkeypatch.setattr(modern, "shape_flops_per_second", lambda *args: rate)
         flags = ["--recipe", "modern", "--minutes", 0.3, "--device", "cpu"]
         options = parse_options("train", [*map(str, flags)])
-        return design_run(options, Machine.of(on_cpu("fp32"), World(CPU)), World(CPU)).problem.model
+        return design_run(options, Machine.of(on_cpu("fp32"), World(CPU)), World(CPU)).cfg.model
 
-    assert shape_at(0.03) == shape_at(0.3) != shape_at(0.001)
+    assert shape_at(1e9) == shape_at(1e11) != shape_at(1e12)
 
 
 @pytest.mark.parametrize(("percent_busy", "seconds_kept"), [(0, 7 * 24 * 3600), (90, 60)])

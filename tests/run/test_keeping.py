@@ -23,7 +23,7 @@ from common.formats.torch_file import load_torch_file
 from common.formats.weights import load_pretrained
 from common.measure import evaluate
 from common.planning.runfolder import RunFolder
-from common.run.health import Health
+from common.run.divergence import Health
 from common.run.runlog import Run
 from common.support.errors import UserError
 from common.text.corpus import builtin_text
@@ -278,10 +278,20 @@ def test_a_rank_that_tokenises_for_longer_than_the_time_limit_is_waited_for():
     Path("slow.py").write_text(f"""
 import os, runpy, sys, time
 sys.path.insert(0, {str(DDP.parents[1])!r})
-from common.planning import design
-quick = design.open_dataset
-design.open_dataset = lambda *a, **k: time.sleep(8 * int(os.environ["RANK"])) or quick(*a, **k)
+from datetime import timedelta
+import torch.distributed as dist
+from common.planning import plan
+quick = plan.open_dataset
+def limit(seconds):
+    dist.group.WORLD._get_backend(plan.torch.device("cpu")).set_timeout(timedelta(seconds=seconds))
+def slow(*args, **named):
+    dist.barrier()
+    limit(0.5)  # only now, so that a busy machine may take its time to start and to train
+    time.sleep(1.5 * int(os.environ["RANK"]))
+    return quick(*args, **named)
+choose = plan.choose_settings
+plan.open_dataset, plan.choose_settings = slow, lambda *args: limit(600) or choose(*args)
 runpy.run_path({str(DDP)!r}, run_name="__main__")
 """)
-    fork(Path("slow.py"), *RUN, "--steps", 1, "--rank-timeout", 6, ranks=2).ok()
+    fork(Path("slow.py"), *RUN, "--steps", 1, ranks=2).ok()
     assert saved("run").step == 1

@@ -211,7 +211,7 @@ def test_a_non_finite_loss_stops_the_run_and_spares_the_checkpoint():
 
 
 def test_the_weights_are_saved_before_the_last_evaluation(monkeypatch):
-    monkeypatch.setattr("common.run.runlog.evaluate", lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr("common.run.evaluation.evaluate", lambda *args, **kwargs: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         call(TUNED, *QUICK, "--steps", 2, "--eval-every", 0, "--out", "run")
     assert saved("run").step == 2

@@ -7,7 +7,18 @@ import pytest
 
 from common.formats.metrics import read_summary
 from common.measure.memory import RUNTIME_BYTES
-from helpers import ORIG, SCRIPTS, SLIGHT, TUNED, call, losses, on_stand_in, saved, write_story
+from helpers import (
+    ORIG,
+    ROOT,
+    SCRIPTS,
+    SLIGHT,
+    TUNED,
+    call,
+    losses,
+    on_stand_in,
+    saved,
+    write_story,
+)
 
 pytestmark = pytest.mark.slow
 THERE = [*SLIGHT, "--device", "auto", "--precision", "auto", "--micro-batch-size", 2]
@@ -81,11 +92,12 @@ def test_a_device_without_fused_attention_is_not_said_to_have_it():
 def test_a_default_micro_batch_that_runs_out_of_memory_is_halved():
     flags = [TUNED, *THERE[:-2], "--batch-size", 8, "--steps", 2]
     timed = [*flags[:-2], "--minutes", 0.001]
-    commands = [*flags, "--out", "run"], timed, [*flags, "--micro-batch-size", 4]
+    old = [ROOT / "tests" / "released" / "0.4" / TUNED.name, *flags[1:], "--out", "old"]
+    commands = [*flags, "--out", "run"], timed, old, [*flags, "--micro-batch-size", 4]
     result = on_stand_in("RTX 3060", *commands, env={"STAND_IN_SEQUENCES": "3"})
-    assert "8 sequences a pass ran out of memory: using 2" in result.out
-    assert "8 sequences a pass ran out of memory; at 2" in result.out
-    assert saved("run").cfg.micro_batch_size == 2
+    assert result.out.count("8 sequences a pass ran out of memory: using 2") == 3
+    assert saved("run").cfg.micro_batch_size == saved("old").cfg.micro_batch_size == 2
+    assert losses("old") == losses("run")
     result.refused("Out of memory", "--micro-batch-size 2")  # one that was asked for is kept to
 
 

@@ -22,8 +22,8 @@ from common.support.stock import members
 from helpers import DDP, FSDP, ORIG, ROOT, SLIGHT, TUNED, call
 
 PAGES = [ROOT / "README.md", TUNED.with_name("README.md"), *sorted(ROOT.glob("docs/*.md"))]
-LAYERS = ["support", "config", "text", "flags", "lesson", "kernels", "formats", "measure"]
-LAYERS += ["planning", "display", "run", "commands", "compat"]
+LAYERS = ["support", "config", "text", "flags", "lesson", "kernels", "building", "formats"]
+LAYERS += ["measure", "planning", "display", "run", "session", "commands", "doctor", "compat"]
 
 
 def text_of(path):

@@ -58,13 +58,13 @@ def test_the_other_precisions_and_no_rank_holds_more_than_its_share():
 import runpy, sys
 sys.path.insert(0, {str(ROOT)!r})
 from common.run.runlog import Run
-warm_up = Run.warm_up
-def checking(run, forward):  # just after a resume
+report = Run.report
+def checking(run):  # just after a resume
     moments = [state["exp_avg"] for state in run.optimizer.state.values()]
     mine = sum(moment.to_local().untyped_storage().nbytes() for moment in moments)
     assert 0 < mine == sum(4 * moment.numel() for moment in moments) / 2
-    warm_up(run, forward)
-Run.warm_up = checking
+    report(run)
+Run.report = checking
 runpy.run_path({str(FSDP)!r}, run_name="__main__")
 """)
     flags = [*FLAGS, "--steps", 2, "--n-layers", 1, "--micro-batch-size", 3]
@@ -78,8 +78,11 @@ runpy.run_path({str(FSDP)!r}, run_name="__main__")
         assert losses(name) == pytest.approx(losses(f"01-{name}"), abs=0.01)
 
 
-def test_what_03_cannot_honour_is_refused_by_name():
-    call(FSDP, *SLIGHT, "--minutes", 1).refused("--minutes")
+def test_a_sharded_run_of_minutes_is_repeated_by_01():
+    fork_all([FSDP, *SLIGHT, "--minutes", 0.01, "--out", "03"], ranks=2).ok()
+    call(TUNED, *SLIGHT, "--config", "03/config.toml", "--out", "01").ok()
+    assert losses("03", "lr") == losses("01", "lr")
+    assert losses("03") == pytest.approx(losses("01"), abs=1e-3)
 
 
 @pytest.mark.parametrize("arch", ["gpt2", "qwen3"])

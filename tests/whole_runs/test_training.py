@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from common.formats.metrics import read_metrics, read_summary
-from common.run import runlog
+from common.run import evaluation, warmup
 from common.text.corpus import NAMED_TEXTS
 from helpers import (
     BRIEF,
@@ -59,7 +59,9 @@ def test_what_the_reader_sees_and_keeps():
     assert steps == [(1, 32), (2, 64), (3, 96)]
     assert losses(folder)[0] == pytest.approx(math.log(50257), abs=0.2)
     summary = read_summary(folder)
-    assert summary["tokens_per_second"] == 96 / summary["train_seconds"]
+    speeds = losses(folder, "tokens_per_second")  # of each step, so the run's lies between them
+    assert min(speeds) <= summary["tokens_per_second"] <= max(speeds)
+    assert f"{summary['tokens_per_second']:,.0f} tokens/s: 96 tokens" in result.out
     assert summary["val_loss"] == losses(folder, "val_loss")[-1]
     assert summary["peak_memory_bytes"] > 16 * summary["parameters"]
     assert (folder / "loss.png").read_bytes().startswith(b"\x89PNG")
@@ -185,8 +187,8 @@ def test_the_clock_leaves_out_warming_up_evaluating_and_saving(monkeypatch):
     monkeypatch.setattr("common.measure.timing.now", lambda device: time.now)
     monkeypatch.setattr(torch.amp.GradScaler, "update", takes(1, torch.amp.GradScaler.update))
     monkeypatch.setattr(torch, "save", takes(1000, torch.save))
-    for name in ("evaluate", "warm_up"):
-        monkeypatch.setattr(runlog, name, takes(1000, getattr(runlog, name)))
+    for module, name in ((evaluation, "evaluate"), (warmup, "_one_pass")):
+        monkeypatch.setattr(module, name, takes(1000, getattr(module, name)))
     call(TUNED, *SLIGHT, "--steps", 4, "--eval-every", 2, "--save-every", 3, "--out", "run").ok()
     summary = read_summary(Path("run"))
     assert summary["train_seconds"] == 4 and summary["tokens_per_second"] == 4 * 16
@@ -248,7 +250,7 @@ def test_without_a_compiler(monkeypatch):
     broken = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(Path("empty").resolve())}
     spawn(TUNED, *QUICK, "--dry-run", "--compile", env=broken).refused("compiler", "--no-compile")
 
-    monkeypatch.setattr("common.planning.execution._should_compile", lambda *args: (True, "on"))
+    monkeypatch.setattr("common.planning.plan._should_compile", lambda *args: (True, "on"))
     monkeypatch.setattr("common.planning.speedups.why_compile_fails", lambda device: "no Triton")
     assert (
         "off: a trial compilation failed (no Triton)" in call(TUNED, *QUICK, "--dry-run").ok().out
@@ -336,7 +338,7 @@ def test_a_default_compile_that_fails_on_the_real_model_is_given_up(monkeypatch)
     compile_with = torch.compile
     monkeypatch.setattr(torch, "compile", lambda model, **_: compile_with(model, backend=broken))
     monkeypatch.setattr("common.planning.speedups.why_compile_fails", lambda device: "")
-    monkeypatch.setattr("common.planning.execution._should_compile", lambda *args: (True, "on"))
+    monkeypatch.setattr("common.planning.plan._should_compile", lambda *args: (True, "on"))
     out = call(TUNED, *SLIGHT, "--steps", 2, "--out", "run").ok().out
     assert "compile is off, as it failed" in out and not saved("run").cfg.speedups.compile
     call(TUNED, *SLIGHT, "--steps", 2, "--compile").refused("--compile failed")

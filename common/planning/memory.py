@@ -6,20 +6,11 @@ from ..config import ModelConfig, Speedups
 from ..flags.options import Options
 from ..measure.memory import estimate_bytes, gigabytes
 from ..support.errors import UserError
-from .batch import divisors
-from .machine import Machine
+from .timing import Machine
 
 CPU_MICRO_BATCH_TOKENS = 2048  # a CPU gains nothing from more at once
 PLAIN_LOSS_TOKENS = 4096  # a GPU's passes may shrink to this to make room for the plain loss
 HOPELESS = 1.5  # times the memory: no error of the estimate is this large
-
-
-@dataclass(frozen=True)
-class Fit:
-    micro_batch_size: int
-    speedups: Speedups
-    estimated_bytes: int
-    warning: str
 
 
 @dataclass(frozen=True)
@@ -37,13 +28,13 @@ class MemoryModel:
 
     def needs(self, size: int, speedups: Speedups, shards: int | None = None) -> int:
         options, precision = self.options, self.machine.precision
-        shards = shards or (self.machine.ranks if options.script == "fsdp" else 0)
+        shards = shards or (self.machine.ranks if options.loop.sharded else 0)
         return estimate_bytes(
             *(self.model, speedups, self.context_length, size),
             *(precision.dtype, precision.hardware.device_type),
             muon=self.muon,
             accumulating=size < self.share,
-            ddp=options.script == "ddp" and not shards,
+            ddp=options.loop.distributed and not shards,
             shards=shards,
         )
 
@@ -52,12 +43,13 @@ class MemoryModel:
         room = self.machine.usable_bytes
         return max((n for n in divisors(self.share) if self.needs(n, speedups) <= room), default=0)
 
-    def fit(self, speedups: Speedups) -> Fit:
+    def fit(self, speedups: Speedups) -> tuple[int, Speedups, int, str]:
+        """The micro-batch, the speed-ups that suit it, the bytes it needs, and any warning."""
         options, machine = self.options, self.machine
         size = self.largest(speedups) or 1
         if options.micro_batch_size:
             size = min(options.micro_batch_size, self.share)
-        elif machine.is_cpu and options.script != "orig":
+        elif machine.is_cpu and options.loop.optimised:
             most = min(size, max(CPU_MICRO_BATCH_TOKENS // self.context_length, 1))
             size = max(n for n in divisors(self.share) if n <= most)
         if speedups.compile and machine.precision.hardware.is_gpu and options.chunked_loss is None:
@@ -85,16 +77,14 @@ class MemoryModel:
                 or self.needs(0, speedups) > machine.memory_bytes
             ):
                 raise UserError(warning)
-        return Fit(size, speedups, needs, warning and f"{warning} Trying it all the same.")
+        return size, speedups, needs, warning and f"{warning} Trying it all the same."
 
     def remedy(self, speedups: Speedups) -> str:
-        memory = self.machine.memory_bytes
+        memory, optimised, ways = self.machine.memory_bytes, self.options.loop.optimised, []
         if self.needs(1, speedups) <= memory:
             return smaller_batch_advice(self.largest(speedups) or 1)
         if self.needs(1, replace(speedups, activation_checkpointing=True)) <= memory:
-            ways = ["--activation-checkpointing" + " with 01" * (self.options.script == "orig")]
-        else:
-            ways = []
+            ways.append(f"--activation-checkpointing{'' if optimised else ' with 01'}")
         # On a CPU, more ranks would only share the same memory.
         counts = () if self.machine.is_cpu else (2**power for power in range(1, 11))
         fitting = (n for n in counts if self.needs(1, speedups, n) <= self.machine.usable_bytes)
@@ -105,3 +95,7 @@ class MemoryModel:
 
 def smaller_batch_advice(size: int) -> str:
     return f"Use --micro-batch-size {size}, which trains on the same batches in less memory."
+
+
+def divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]

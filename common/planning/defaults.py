@@ -6,8 +6,11 @@ machine. docs/options.md states these rules in words.
 
 import math
 from dataclasses import replace
+from typing import TypeVar
 
-from ..config import PRESETS, RECIPES, ModelConfig, Preset, Speedups
+import numpy as np
+
+from ..config import PRESETS, RECIPES, ModelConfig, Preset, RunConfig, Speedups
 from ..distributed import World
 from ..flags.options import Options
 from ..formats.architectures import shape_problem
@@ -18,10 +21,11 @@ from ..support.errors import UserError
 from ..text.dataset import Dataset
 from ..text.request import DataRequest
 from . import modern
-from .batch import default_batch, given_batch
-from .machine import Machine
-from .values import Problem, Start, first_given
+from .memory import divisors
+from .timing import BUSY_TOKENS, Machine
+from .values import Start
 
+T = TypeVar("T")
 MAX_DEFAULT_EPOCHS = 3  # a short text is learnt by heart soon after
 FINE_TUNING = Preset(0, 0, 0, context_length=256, batch_size=4, lr=5e-5, steps=1000)
 FINE_TUNING_DROPOUT = 0.1
@@ -31,9 +35,10 @@ WEIGHTS_PER_TOKEN = 10  # the most, in the blocks, that a default model has for 
 MOST_DEFAULT_MINUTES = 30  # a slower device gets a smaller default model
 FEWEST_STEPS = 250  # a default batch grows only while three epochs still give this many
 MOST_LISTED_WINDOWS = 2**23  # a shuffled list of more would take over 67 MB
+STRETCHES = 20  # of the schedule, under --minutes: see run/pace.py
 
 
-def choose_problem(
+def choose_settings(
     options: Options,
     start: Start,
     request: DataRequest,
@@ -41,8 +46,11 @@ def choose_problem(
     budget: modern.Budget | None,
     machine: Machine,
     world: World,
-) -> Problem:
-    """`budget` is there only when the modern recipe is choosing the settings of a new run."""
+) -> RunConfig:
+    """`budget` is there only when the modern recipe is choosing the settings of a new run.
+
+    The speed-ups and the micro-batch are left open, and so are the steps if they must fill minutes.
+    """
     name, preset = options.recipe or "tuned", options.preset
     recipe, train_tokens = RECIPES[name], len(dataset.train)
     if not preset and not start.model and not budget:
@@ -73,7 +81,7 @@ def choose_problem(
         if not options.init_from:  # fine-tuning keeps its gentler defaults
             dropout, weight_decay = modern.regularisation(epochs, windows / batch, lr)
             has_tricks = not preset and count_parameters(model) <= modern.MOST_WEIGHTS_FOR_TRICKS
-            soften = modern.softening(epochs) if has_tricks else 1.0
+            soften = modern.softening(epochs)
     elif request.instructions:
         batch = asked_batch or default_batch(options, INSTRUCTION_BATCH, context, 0, machine)
         windows = batch * math.ceil(windows / batch)  # an epoch's last batch may be short
@@ -93,16 +101,27 @@ def choose_problem(
     many_windows = windows > MOST_LISTED_WINDOWS
     steps = _steps(options, windows / batch, default=0 if minutes else steps)
     pace, has_word_pieces = tuple(options.pace or ()), bool(start.tokenizer.merges)
-    return Problem(
+    has_ending = has_tricks and not options.target_loss  # which may stop the run before its end
+    eval_tokens = first_given(options.eval_tokens, 65_536)
+    return RunConfig(
         preset=preset,
         init_from=options.init_from,
         model=replace(model, drop_rate=first_given(options.dropout, dropout)),
-        request=request,
+        speedups=Speedups(),
+        data=list(request.data),
+        instructions=list(request.instructions),
+        encoding=request.encoding,
+        text_field=list(request.text_field),
+        val_data=list(request.val_data),
+        val_tokens=request.val_tokens,
+        max_tokens=request.max_tokens,
+        reader=request.reader,
         tokenizer=start.tokenizer.name,
         vocab_size=modern.vocab_to_learn(options, budget),
         context_length=context,
         batch_size=batch,
-        steps=steps,
+        micro_batch_size=batch // machine.ranks,
+        **_length(options, name, steps),
         minutes=minutes or None,
         seed=first_given(options.seed, 123),
         recipe=name,
@@ -116,10 +135,24 @@ def choose_problem(
         computed_order=start.saved.cfg.computed_order if start.saved else many_windows,
         template=options.template,
         share_spelling=first_given(options.share_spelling, has_tricks and has_word_pieces),
-        average_weights=first_given(options.average_weights, has_tricks),
-        soften=options.soften or soften,
+        average_weights=first_given(options.average_weights, has_ending),
+        soften=options.soften or (soften if has_ending else 1.0),
         pace=pace if pace[-1:] == (steps,) else (),  # it was made for a run of that length
+        precision=machine.precision.name,
+        device_type=machine.precision.hardware.device_type,
+        dry_run=options.dry_run,
+        eval_tokens=context if options.dry_run else eval_tokens,
+        save_every=options.save_every,
+        keep_every=options.keep_every or 0,
+        target_loss=options.target_loss,
+        task=options.task,
+        task_data=options.task_data,
     )
+
+
+def first_given(value: T | None, default: T) -> T:
+    """Unlike `value or default`, this keeps a 0 or a False that was asked for."""
+    return default if value is None else value
 
 
 def _steps(options: Options, steps_per_epoch: float, default: int) -> int:
@@ -128,6 +161,35 @@ def _steps(options: Options, steps_per_epoch: float, default: int) -> int:
     if options.epochs:
         return max(math.ceil(round(options.epochs * steps_per_epoch, 6)), 1)
     return options.steps or default
+
+
+def _length(options: Options, recipe: str, steps: int) -> dict:
+    """The steps, and the settings that follow from them."""
+    warmup_steps = first_given(options.warmup_steps, steps // 20 if RECIPES[recipe].decay_lr else 0)
+    eval_every = first_given(options.eval_every, min(max(steps // 5, 10), 500))
+    eval_every = 0 if options.dry_run else eval_every
+    return {"steps": steps, "warmup_steps": warmup_steps, "eval_every": eval_every}
+
+
+def fill_minutes(
+    cfg: RunConfig, options: Options, dataset: Dataset, seconds_per_step: float
+) -> tuple[RunConfig, str]:
+    """The settings with as many steps as fit into their minutes, and a note that says so."""
+    steps = max(round(60 * (cfg.minutes or 0) / seconds_per_step), 1)
+    note = (
+        f"at about {seconds_per_step:.3g} s a step, {cfg.minutes:g} minute(s) are {steps:,} steps"
+    )
+    most = modern.most_steps(cfg, dataset)
+    cfg = replace(cfg, **_length(options, cfg.recipe, int(min(steps, most))))
+    note += modern.TOO_SHORT_NOTE.format(most) if steps > most else ""
+    # A stretch starts with a few steps, so that it can still shrink.
+    stretches = min(STRETCHES, (cfg.steps - cfg.warmup_steps) // 3)
+    return replace(cfg, pace=even_pace(cfg.warmup_steps + 1, cfg.steps, stretches)), note
+
+
+def even_pace(first: int, last: int, stretches: int) -> tuple[int, ...]:
+    marks = np.linspace(first, last, stretches + 1) if stretches > 0 else ()
+    return tuple(int(mark + 0.5) for mark in marks)
 
 
 def choose_shape(
@@ -193,3 +255,55 @@ def default_lr(recipe: str, preset: str | None, optimizer: str | None, width: in
         return float(f"{0.01 * math.sqrt(128 / width):.2g}")
     base = PRESETS[preset] if preset else FINE_TUNING
     return RECIPES[recipe].lr or (base.muon_lr if optimizer == "muon" else None) or base.lr
+
+
+def given_batch(options: Options, context_length: int | None, ranks: int) -> int | None:
+    """The sequences that --batch-size or --batch-tokens asks for, if either does."""
+    batch_size = options.batch_size
+    if options.batch_tokens and context_length:
+        unit = context_length * ranks
+        if options.batch_tokens % unit:
+            raise UserError(
+                f"--batch-tokens {options.batch_tokens} is not a whole number of sequences of "
+                f"{context_length} tokens for each of {ranks} rank(s). The nearest that is: "
+                f"--batch-tokens {max(round(options.batch_tokens / unit), 1) * unit}."
+            )
+        batch_size = options.batch_tokens // context_length
+    if batch_size:
+        check_batch(batch_size, options.micro_batch_size, ranks)
+    return batch_size
+
+
+def default_batch(
+    options: Options, base: int, context_length: int, most: float, machine: Machine
+) -> int:
+    """`base` is what one CPU takes. On a GPU the batch grows until it keeps the GPU busy, but not
+    past `most` sequences. Each rank gets a power of two, so that its passes can be halved."""
+    share = 2 ** math.ceil(math.log2(max(base / machine.ranks, 1)))
+    while (
+        machine.precision.hardware.is_gpu
+        and share * context_length < BUSY_TOKENS
+        and 2 * share * machine.ranks <= most
+    ):
+        share *= 2
+    check_batch(share * machine.ranks, options.micro_batch_size, machine.ranks)
+    return share * machine.ranks
+
+
+def check_batch(batch_size: int, micro: int | None, ranks: int) -> None:
+    share, left_over = divmod(batch_size, ranks)
+    if left_over:
+        raise UserError(
+            f"--batch-size {batch_size} counts the sequences of all ranks, and does not "
+            f"divide among {ranks}. Use --batch-size {(share + 1) * ranks}, "
+            f"or {_list(divisors(batch_size))} ranks."
+        )
+    if micro and (micro > batch_size or share % min(micro, share)):
+        raise UserError(
+            f"--micro-batch-size {micro} does not divide the {share} sequences that each rank "
+            f"takes of --batch-size {batch_size}. Use {_list(divisors(share))}."
+        )
+
+
+def _list(numbers: list[int]) -> str:
+    return " or ".join(", ".join(map(str, numbers[:8])).rsplit(", ", 1))

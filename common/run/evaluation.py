@@ -1,0 +1,49 @@
+"""Score a run's model on the validation text, and on its task."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from ..formats.architectures import model_with
+from ..kernels.apply import INFERENCE, apply_speedups
+from ..measure.evaluate import evaluate, evaluate_answers
+from ..measure.tasks import describe_task, score_task
+from ..model import GPTModel, without_padding
+from ..planning.values import Plan
+from ..support.shards import is_sharded, whole
+
+
+def whole_model(plan: Plan, model: GPTModel) -> GPTModel:
+    """Under 03, a passing copy with all the weights: then no rank waits for another's layer."""
+    if not is_sharded(model):
+        return model
+    weights = {name: whole(tensor).cpu() for name, tensor in model.state_dict().items()}
+    weights, edit = without_padding(weights, plan.cfg.model.vocab_size), plan.edit
+    with torch.random.fork_rng(devices=[]):
+        edit = edit and replace(edit, before_weights=True)
+        model = model_with(plan.cfg.model, weights, edit, plan.cfg.seed)
+    apply_speedups(model, INFERENCE, plan.precision)
+    return model.requires_grad_(False).to(plan.world.device)  # autocast then keeps no copies
+
+
+def score_model(plan: Plan, model: GPTModel, between_batches: Callable) -> tuple[dict, str]:
+    """The scores for the log, and the same in words."""
+    cfg, validation, where = plan.cfg, plan.data.validation, (plan.precision, plan.world)
+    how = *where, cfg.micro_batch_size, cfg.eval_tokens, False
+    more = plan.tokenizer.byte_lengths, between_batches
+    if cfg.instructions:
+        score, kind = evaluate_answers(model, validation, *how, *more), "tokens of answers"
+        in_all = sum(int(record.learnt.sum()) for record in validation)
+    else:
+        score, kind = evaluate(model, validation, cfg.context_length, *how, *more), "tokens"
+        in_all = len(validation) - 1
+    scores = {"val_loss": score.loss, "bits_per_byte": score.bits_per_byte}
+    text = f"validation loss {score.loss:.4f} ({score.bits_per_byte:.3f} bits a byte) on "
+    text += f"{score.tokens:,}{f' of {in_all:,}' if score.tokens < in_all else ''} {kind}"
+    if plan.task:
+        task = score_task(model, plan.task, cfg.context_length, *where, False, between_batches)
+        scores |= {f"{cfg.task}_{k}": v for k, v in task.items() if math.isfinite(v)}
+        text += f". {describe_task(str(cfg.task), task)}"
+    return scores, text
