@@ -10,12 +10,13 @@ import torch
 
 from common.config import PRESETS
 from common.display.plot import new_axes, save_chart
+from common.measure.counts import COMPILED_NOTE, count_cells
 from common.measure.memory import gigabytes, total_bytes
+from common.measure.ratio import Ratio, paired_ratio
 from common.precision import Hardware
 from common.support.errors import UserError
 from common.support.storage import write_text
 
-from .climbing.counts import COMPILED_NOTE, count_cells
 from .climbing.rungs import (
     DEFAULT_RUN,
     Flags,
@@ -27,7 +28,6 @@ from .climbing.rungs import (
     place_rungs,
 )
 from .launch import DDP, TUNED, Timings, progress, table
-from .paired.ratio import Ratio, paired_ratio
 from .paired.turns import Contestant, started_script, take_turns, unresolved_note
 
 __all__ = ["Flags", "Rung", "as_words", "build_rungs", "find_rung", "place_rungs"]  # as released

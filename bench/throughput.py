@@ -13,6 +13,7 @@ from common.config import PRESETS, ModelConfig
 from common.measure.flops import flops_per_token, known_peak
 from common.measure.memory import gigabytes
 from common.measure.probe import matmul_in
+from common.measure.ratio import Ratio, paired_ratio
 from common.measure.timing import now
 from common.planning.speedups import COMPILE_FROM_FLOPS, default_speedups
 from common.precision import Precision
@@ -22,7 +23,6 @@ from common.text.tokenizer import load_tokenizer
 
 from .launch import ROOT, TUNED, Timings, command, progress, table
 from .paired.contestant import wait_until_idle
-from .paired.ratio import Ratio, paired_ratio
 from .paired.turns import Player, started, started_script, take_turns, unresolved_note
 from .peer import Job
 

@@ -12,10 +12,9 @@ from common import faster
 from common.config import ModelConfig, Speedups
 from common.kernels.apply import apply_speedups
 from common.loss import GPU_CHUNK_TOKENS, ChunkedLoss
+from common.measure.counts import Kernel, StepCounter
 from common.model import GPTModel
 from common.precision import Precision
-
-from .counts import Kernel, StepCounter
 
 aten = torch.ops.aten
 # Those of CUDA's autocast rules that the book's model meets.

@@ -12,12 +12,18 @@ from functools import cache
 
 from common.config import PRESETS, ModelConfig, Speedups
 from common.measure.cards import card_limits, find_card
+from common.measure.counts import (
+    COMPILED_NOTE,
+    Kernel,
+    count_cells,
+    left_by_a_perfect_compiler,
+    totals,
+)
 from common.measure.flops import known_peak
 from common.precision import Hardware, Precision, choose_precision
 from common.support.errors import UserError
 
 from ..launch import table
-from .counts import COMPILED_NOTE, Kernel, count_cells, left_by_a_perfect_compiler, totals
 from .described_step import described_kernels
 from .rungs import Rung, build_rungs, find_rung
 

@@ -13,11 +13,11 @@ from statistics import harmonic_mean
 import torch
 
 from common.measure.memory import gigabytes
+from common.measure.ratio import paired_ratio
 from common.precision import detect_hardware
 from common.support.errors import UserError
 
 from ..launch import ROOT, TUNED, command, progress, table
-from ..paired.ratio import paired_ratio
 from ..paired.turns import Player, started, started_script
 from ..throughput import require_peers
 from .records import BATCH_SIZE, WITH_LORA, record_flags, require, split_records

@@ -6,10 +6,9 @@ import time
 from collections.abc import Iterator
 
 from common.distributed import World
+from common.measure.counts import StepCounter, totals
 from common.measure.memory import peak_bytes
 from common.measure.timing import now
-
-from ..climbing.counts import StepCounter, totals
 
 REPLY = "reply to the referee: "  # This tells our lines from whatever else the program prints.
 

@@ -16,11 +16,11 @@ from pathlib import Path
 import psutil
 
 from common.formats.metrics import read_metrics
+from common.measure.ratio import RESOLUTION, Ratio, paired_ratio
 from common.support.errors import UserError
 
 from ..launch import ROOT, TIMING_ONLY, Timings, command, last_words
 from .contestant import REPLY
-from .ratio import RESOLUTION, Ratio, paired_ratio
 
 AIM = 0.03  # While time is plentiful we go on to this narrower interval, so that two runs agree.
 FEWEST_PAIRS = 12  # With fewer, a few turns that agree by luck could end the measurement.

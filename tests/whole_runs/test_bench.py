@@ -10,18 +10,18 @@ import pytest
 import torch
 
 from bench import learning, race
-from bench.climbing.counts import StepCounter, totals
 from bench.climbing.rungs import Rung, as_words, build_rungs
 from bench.finetuning.records import split_records
 from bench.ladder import judge
 from bench.launch import Timings
-from bench.paired.ratio import paired_ratio
 from bench.paired.turns import Player, take_turns
 from bench.peer import build_peer
 from common.config import ModelConfig
 from common.flags.parser import parse_options
 from common.measure.cards import described_cards
+from common.measure.counts import StepCounter, totals
 from common.measure.flops import count_parameters, flops_per_token
+from common.measure.ratio import paired_ratio
 from helpers import CPU, SCRIPTS, SMALL, call, write_story
 from open_models import records, write_records
 
