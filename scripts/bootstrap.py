@@ -64,7 +64,7 @@ def install_torch() -> None:
 
 
 def torch_build() -> str:
-    """The build for this system, card and driver: cpu, cu126, cu130, or pypi for PyPI's own."""
+    """The build for this system, card and driver: cpu, cuNNN, or pypi for PyPI's own."""
     if sys.platform == "darwin":
         check_mac()
         return "pypi"
@@ -90,11 +90,13 @@ def cuda_version() -> str:
     if min(capabilities) >= 7.5 and driver >= 580:
         return "cu130"
     if max(capabilities) >= 10.0:  # CUDA 12.6 is older than these cards
+        if 570 <= driver < 580 and os.name != "nt" and sys.version_info < (3, 15):
+            return "cu129"  # built for Linux only
         if driver < 580:
             warn(f"torch can use this card only with driver 580 or later, and yours is {driver}.")
         return "cu130"
     if sys.version_info >= (3, 15):
-        other_way = ", or update the driver to 580 or later" * (min(capabilities) >= 7.5)
+        other_way = ", or update the driver to 580 or later" if min(capabilities) >= 7.5 else ""
         sys.exit(
             "error: this card or its driver needs torch's CUDA 12.6 build, and there is none for "
             f"Python 3.15 or later. Delete {VENV} and run this with Python 3.14{other_way}."

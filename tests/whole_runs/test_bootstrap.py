@@ -32,7 +32,7 @@ def build_for(system, nvidia_smi=None, python=(3, 12), macos="15.1", chip="arm64
         ("7.5, 550.54.15", "cu126", "cu126", ""),
         ("6.1, 580.65.06", "cu126", "cu126", ""),
         ("8.9, 590.1\n7.0, 590.1", "cu126", "cu126", ""),
-        ("12.0, 570.86", "pypi", "cu130", "driver 580"),
+        ("12.0, 565.77", "pypi", "cu130", "driver 580"),
         ("3.7, 535.1", "cpu", "pypi", "this old"),
         ('Field "compute_cap" is not a valid field to query.', "cpu", "pypi", "Update it"),
     ],
@@ -44,6 +44,13 @@ def test_the_build_suits_the_card_and_the_driver(nvidia_smi, on_linux, on_window
     ]
     said = capsys.readouterr().err
     assert warning in said and bool(said) == bool(warning)
+
+
+@pytest.mark.parametrize("nvidia_smi", ["12.0, 570.86", "10.0, 575.57\n8.9, 575.57"])
+def test_a_blackwell_card_runs_on_a_driver_for_cuda_12(nvidia_smi, capsys):
+    assert build_for("linux", nvidia_smi) == "cu129" and not capsys.readouterr().err
+    assert build_for("win32", nvidia_smi) == "cu130" and "driver 580" in capsys.readouterr().err
+    assert build_for("linux", "12.0, 580.65") == "pypi"
 
 
 @pytest.mark.parametrize(
