@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Sequence
 from datetime import date, datetime
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -61,7 +61,8 @@ class Template:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         from jinja2 import TemplateError
-        from jinja2.sandbox import ImmutableSandboxedEnvironment  # it may come from anyone
+
+        from .sandbox import LimitedTemplate
 
         self.tokenizer, config = tokenizer, tokenizer.config
         source = config["chat_template"]
@@ -70,18 +71,14 @@ class Template:
         # transformers' own tags around an answer print nothing.
         source = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", source)
         source = re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", source)
-        jinja = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        jinja.filters["tojson"] = lambda v, **more: json.dumps(v, **{"ensure_ascii": False} | more)
         today = datetime.fromisoformat(config.get("chat_template_date", date.today().isoformat()))
         names: dict = {"raise_exception": _refuse, "strftime_now": today.strftime}
         names |= tokenizer.named_tokens() | {"tools": None, "documents": None}
         question = {"role": "user", "content": "?"}
         try:
-            self._template = jinja.from_string(source, names)
+            self._template = LimitedTemplate(source, {"tojson": _to_json}, names)
             sample = self.render([question, {"role": "assistant", "content": MARK}])
-        except (TemplateError, Unusable) as error:
+        except (TemplateError, SyntaxError, RecursionError, Unusable) as error:
             raise UserError(
                 f"The chat template of {tokenizer.name} fails ({first_line(error)}). {ADVICE}"
             ) from None
@@ -98,6 +95,8 @@ class Template:
         """`to_answer` adds the opening of the assistant's turn."""
         try:
             return self._template.render(messages=messages, add_generation_prompt=to_answer)
+        except UserError:  # a limit ends the run, or every record would take as long
+            raise
         except Exception as error:  # it is a program, and may raise anything
             raise Unusable(f"the chat template refuses ({first_line(error)})") from None
 
@@ -131,6 +130,10 @@ def _shared_length(one: Sequence, other: Sequence) -> int:
     """Of the opening that both have."""
     differing = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(differing, min(len(one), len(other)))
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 def _refuse(message: str) -> NoReturn:
