@@ -18,7 +18,7 @@ class DataRequest:
     val_data: Sequence[str] = ()
     val_tokens: int | None = None
     max_tokens: int | None = None
-    reader: int = 3  # the version of the reading rules; a resumed run keeps those that it had
+    reader: int = 4  # the version of the reading rules; a resumed run keeps those that it had
     instructions: Sequence[str] = ()  # in place of `data`
 
     def __post_init__(self) -> None:

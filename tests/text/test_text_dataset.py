@@ -287,7 +287,10 @@ def test_a_resumed_run_reads_by_the_rules_that_it_began_with():
     write("a.tsv", 'id\ttext\n1\t"One\n2\tTwo"\n')
     write("d/train.txt", "Trains.")
     write("d/val.txt", "Validates.")
+    write("b.csv", "line,kind\nIt was calm.,story\nSail on.,order\n")
     names = "a.json", "a.tsv", "d"
-    for _ in range(2):  # neither version may take the other's tokens from the cache
-        assert read(*names) == 'A boat.<EOT>"One<EOT>Two"<EOT>Trains.'
+    for _ in range(2):  # no version may take another's tokens from the cache
+        assert read(*names) == "A boat.<EOT>One\n2\tTwo<EOT>Trains."
+        assert read(*names, reader=3) == 'A boat.<EOT>"One<EOT>Two"<EOT>Trains.'
         assert read(*names, reader=2) == "sea\nA boat.<EOT>One\n2\tTwo<EOT>Trains.<EOT>Validates."
+        assert (read("b.csv"), read("b.csv", reader=3)) == ("It was calm.<EOT>Sail on.", "order")

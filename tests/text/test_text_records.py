@@ -10,10 +10,16 @@ import lzma
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from test_text_files import opened, read, write, zstd
+from hypothesis import example, given
+from hypothesis import strategies as st
+from test_text_files import BYTES, opened, read, write, zstd
 
 from common.support.errors import UserError
+from common.text.chat.dataset import open_instructions
+from common.text.chat.template import with_template
 from common.text.readers import fields, textfile
+from common.text.readers.csv_records import csv_records
+from common.text.request import DataRequest
 
 DOCUMENTS = [f' Loaf {i}; rye, "dark" | naïve\tcrust.\nSold by noon.' for i in range(130)]
 EXPECTED = "<EOT>".join(DOCUMENTS)
@@ -159,15 +165,29 @@ def test_a_data_sets_folder_gives_its_training_split_alone():
     assert read("prose") == "Part of it."
 
 
-@pytest.mark.parametrize(("name", "delimiter"), [("a.tsv", "\t"), ("a.csv", ",")])
-def test_a_stray_quotation_mark_merges_no_rows(name, delimiter):
-    texts = ["One.", '"Two', "Three.", 'Six feet 2"', "Five."]
-    rows = [("id", "text"), *enumerate(texts)]
-    assert read(write(name, "".join(f"{n}{delimiter}{t}\n" for n, t in rows))) == "<EOT>".join(
-        texts
-    )
-    code = f"def f():\n{delimiter}pass"  # its lines look a little like rows
-    assert read(write(name, sheet([["id", "text"], [1, code]], delimiter))) == code
+CELL = st.lists(st.sampled_from(["7", "a b", "story", "text", *',;|\t"\n ']), max_size=6).map(
+    "".join
+)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("header", [["id", "review"], ["", "review"], ["text", "genre"]])
+@example([("1", "It opened in\n1850, in May."), ("2", "a\n3\tb"), ("3", "c\n4;d"), ("4", "e\n5|f")])
+@example([("story", "question"), ("text", "Once upon a time.")])
+@given(st.lists(st.tuples(CELL, CELL), min_size=1, max_size=5))
+def test_what_the_csv_module_wrote_is_read_as_it_reads_it(header, delimiter, rows):
+    text = sheet([header, *rows], delimiter).decode().replace("\r\n", "\n")
+    theirs = csv.DictReader(io.StringIO(text), delimiter=delimiter)
+    filled = [row for row in theirs if "".join(row.values()).strip()]
+    ours = csv_records([text], "a.csv", ".csv", (), DataRequest.reader)
+    assert list(ours) == [{name: row[name] for name in header if name} for row in filled]
+
+
+def test_a_row_of_data_is_not_taken_for_the_header():
+    write("a.csv", "sentence,kind\nIs the tide in?,question\nOnce there was a boat.,story\n")
+    assert read("a.csv") == "Is the tide in?<EOT>Once there was a boat."
+    with pytest.raises(UserError, match="has the fields sentence, kind"):
+        open_instructions(DataRequest(instructions=["a.csv"]), with_template(BYTES), 64)
 
 
 def test_no_other_columns_type_matters():

@@ -1,11 +1,11 @@
-"""Records from CSV and TSV, as programs and spreadsheets save them."""
+"""Records from CSV and TSV. We find the delimiter and the header, and the csv module reads."""
 
 import csv
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
+from statistics import multimode
 
 from ...support.errors import UserError
 from ..wording import quoted
@@ -17,7 +17,7 @@ LINES_TO_JUDGE_BY = 200
 
 
 def csv_records(
-    blocks: Iterable[str], label: str, suffix: str, wanted: Sequence[str], rules: int = 3
+    blocks: Iterable[str], label: str, suffix: str, wanted: Sequence[str], rules: int
 ) -> Iterator[dict | None]:
     """None stands for a row that is no record: a title, or the header once more."""
     csv.field_size_limit(max(csv.field_size_limit(), fields.MAX_RECORD_CHARS))
@@ -39,7 +39,7 @@ def csv_records(
                     f"{label}, line {line:,}, has {len(row)} cells under a header of {len(header)}."
                     f" Put quotation marks around a text that holds {dialect['delimiter']!r}."
                 )
-            elif rules > 2 and (merged := _merged_rows(row, dialect["delimiter"])):
+            elif rules == 3 and (merged := _split_by_rules_3(row, dialect["delimiter"])):
                 yield from (dict(zip(header, cells, strict=False)) for cells in merged)
             elif _is_filled(row):
                 yield {name: cell for name, cell in zip(header, row, strict=False) if name}
@@ -53,19 +53,6 @@ def csv_records(
         ) from None
 
 
-def _merged_rows(row: list[str], delimiter: str) -> list[list[str]]:
-    """A stray quotation mark makes one cell of everything up to the next. Gives those rows back."""
-    spanning = [place for place, cell in enumerate(row) if "\n" in cell]
-    if len(spanning) != 1 or len(row) < 2:
-        return []
-    cells = [f'"{cell}"' if place in spanning else cell for place, cell in enumerate(row)]
-    rows = [line.split(delimiter) for line in delimiter.join(cells).split("\n") if line]
-    if not all(len(part) == len(row) and part[0].strip() for part in rows):
-        return []
-    # Lines of real text do not have a row's number of tabs, but they may have its commas.
-    return rows if delimiter == "\t" or all(part[0].isdigit() for part in rows) else []
-
-
 def _layout(head: list[str], suffix: str, names: set[str], rules: int) -> tuple[dict, int]:
     """csv.Sniffer is misled by prose and by titles, so try each delimiter on the first rows."""
     trials = []
@@ -74,20 +61,31 @@ def _layout(head: list[str], suffix: str, names: set[str], rules: int) -> tuple[
         rows, well_quoted = _rows(head, dialect)
         if not well_quoted and delimiter == "\t":  # much TSV is written with no quoting at all
             dialect["quoting"] = csv.QUOTE_NONE
-        widths = Counter(_filled(row) for row in rows if _is_filled(row))
-        usual = max(widths, key=lambda width: (widths[width], width), default=0)
         named = [i for i, row in enumerate(rows[:20]) if names & set(map(folded, row))]
-        full = [i for i, row in enumerate(rows) if _filled(row) >= usual]
-        if rules > 2 and full and rows[0][:1] == [""] and _filled(rows[0]) == usual - 1 > 0:
-            full.insert(0, 0)  # pandas gives the column of its index no name
-        place = ([i for i in named if i in full] or named or full or [0])[0]
+        if rules > 3:
+            place = _first_after_titles(rows, named)
+            named = [place] if place in named else []
+        else:
+            place = _header_by_rules_2_and_3(rows, named, rules)
         header = rows[place] if rows else []
         if len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]):
             dialect["skipinitialspace"] = True
         fitting = sum(len(row) == len(header) for row in rows) / max(sum(map(bool, rows)), 1)
         score = (bool(named), len(header) > 1 and fitting > 0.5, fitting, well_quoted)
-        trials.append((score, dialect, place))
+        is_exact = rules > 3 and well_quoted and len(header) > 1 and fitting == 1
+        trials.append(((is_exact, *score), dialect, place))
     return max(trials, key=lambda trial: trial[0])[1:]
+
+
+def _first_after_titles(rows: list[list[str]], named: list[int]) -> int:
+    """A title ends further left than most rows do, and none of its cells names a field of text."""
+    ends = [max((n for n, cell in enumerate(row, 1) if cell.strip()), default=0) for row in rows]
+    usual = _commonest(ends)
+    return next((place for place, end in enumerate(ends) if end >= usual or place in named), 0)
+
+
+def _commonest(widths: list[int]) -> int:
+    return max(multimode(filter(None, widths)), default=0)
 
 
 def _rows(head: list[str], dialect: dict) -> tuple[list[list[str]], bool]:
@@ -115,10 +113,6 @@ def _header(row: list[str], names: set[str], label: str) -> list[str]:
     return header
 
 
-def _filled(row: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in row)
-
-
 def _is_filled(row: list[str]) -> bool:
     return any(map(str.strip, row))
 
@@ -134,3 +128,27 @@ def _lines(blocks: Iterable[str], label: str) -> Iterator[str]:
         if sum(map(len, rest)) > fields.MAX_RECORD_CHARS:
             raise fields.too_long(label)
     yield "".join(rest)
+
+
+# Earlier rules misread some valid files. A run that began with them needs its tokens to resume.
+
+
+def _header_by_rules_2_and_3(rows: list[list[str]], named: list[int], rules: int) -> int:
+    filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
+    usual = _commonest(filled)
+    full = [place for place, count in enumerate(filled) if count >= usual]
+    if rules == 3 and full and rows[0][:1] == [""] and filled[0] == usual - 1 > 0:
+        full.insert(0, 0)  # pandas gives the column of its index no name
+    return ([place for place in named if place in full] or named or full or [0])[0]
+
+
+def _split_by_rules_3(row: list[str], delimiter: str) -> list[list[str]]:
+    """A cell whose lines look like rows was put down to a stray quotation mark."""
+    spanning = [place for place, cell in enumerate(row) if "\n" in cell]
+    if len(spanning) != 1 or len(row) < 2:
+        return []
+    cells = [f'"{cell}"' if place in spanning else cell for place, cell in enumerate(row)]
+    rows = [line.split(delimiter) for line in delimiter.join(cells).split("\n") if line]
+    if not all(len(part) == len(row) and part[0].strip() for part in rows):
+        return []
+    return rows if delimiter == "\t" or all(part[0].isdigit() for part in rows) else []
