@@ -18,7 +18,7 @@ from common.measure.timing import now
 from common.planning.speedups import COMPILE_FROM_FLOPS, default_speedups
 from common.precision import Precision
 from common.support.errors import UserError
-from common.support.storage import cache_folder, write_text
+from common.support.storage import cache_folder, cache_lock, write_text
 from common.text.tokenizer import load_tokenizer
 
 from .launch import ROOT, TUNED, Timings, command, progress, table
@@ -179,8 +179,9 @@ def stand_in_tokenizer() -> str:
     letters = [letter for letter in vocab if len(letter) == 1]
     pairs = list(islice(product(letters, letters), 50257 - len(vocab)))
     vocab |= {a + b: token for token, (a, b) in enumerate(pairs, start=len(vocab))}
-    write_text(folder / "vocab.json", json.dumps(vocab))
-    write_text(folder / "merges.txt", "\n".join(["#version: 0.2", *map(" ".join, pairs)]))
+    with cache_lock(folder / "vocab.json"):
+        write_text(folder / "vocab.json", json.dumps(vocab))
+        write_text(folder / "merges.txt", "\n".join(["#version: 0.2", *map(" ".join, pairs)]))
     return str(folder)
 
 

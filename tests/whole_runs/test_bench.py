@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
@@ -16,12 +17,14 @@ from bench.ladder import judge
 from bench.launch import Timings
 from bench.paired.turns import Player, take_turns
 from bench.peer import build_peer
+from bench.throughput import stand_in_tokenizer
 from common.config import ModelConfig
 from common.flags.parser import parse_options
 from common.measure.cards import described_cards
 from common.measure.counts import StepCounter, totals
 from common.measure.flops import count_parameters, flops_per_token
 from common.measure.ratio import paired_ratio
+from common.text.tokenizer import load_tokenizer
 from helpers import CPU, SCRIPTS, SMALL, call, write_story
 from open_models import records, write_records
 
@@ -141,6 +144,12 @@ def test_a_flag_that_does_nothing_in_this_kind_of_ladder_is_refused():
     ladder = SCRIPTS / "speed_ladder.py"
     call(ladder, "--learning", "--batch-size", 2).refused("--batch-size", "with --learning")
     call(ladder, "--minutes", 1).refused("--minutes", "without --learning")
+
+
+def test_several_benchmarks_can_make_the_stand_in_tokenizer_at_once():
+    with ThreadPoolExecutor(4) as pool:
+        [folder] = set(pool.map(lambda _: stand_in_tokenizer(), range(8)))
+    assert load_tokenizer(folder).vocab_size == 50257
 
 
 def test_the_peers_have_our_shape():
