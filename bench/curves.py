@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
+from common.building.architectures import initial_model
 from common.display.plot import new_axes, save_chart
 from common.distributed import one_process
 from common.flags.parser import parse_options
-from common.formats.architectures import initial_model
 from common.kernels.apply import apply_speedups
 from common.measure.evaluate import evaluate
 from common.optim import build_optimizer, learning_rate

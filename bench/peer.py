@@ -23,11 +23,11 @@ from bench.paired.contestant import turns
 from common.config import ModelConfig
 from common.distributed import World
 from common.formats.book_format import book_config
-from common.kernels.allocator import reuse_freed_memory
 from common.kernels.onednn import onednn_linear
 from common.measure.memory import peak_bytes
 from common.measure.timing import now
 from common.precision import choose_precision, detect_hardware
+from common.support.allocator import reuse_freed_memory
 from common.support.errors import clear_errors
 
 

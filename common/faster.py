@@ -18,6 +18,13 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from .edits.stock import (
+    note_left_off,
+    replace_method,
+    why_edited,
+    why_not_stock,
+    why_parts_differ,
+)
 from .fp8 import Float8Linear
 from .loss import IGNORED, chunked_cross_entropy
 from .model import (
@@ -31,13 +38,6 @@ from .model import (
 )
 from .qwen3 import RMSNorm, at_least_fp32
 from .support.old_names import old_names
-from .support.swaps import (
-    note_left_off,
-    replace_method,
-    why_edited,
-    why_not_stock,
-    why_parts_differ,
-)
 
 VOCAB_MULTIPLE = 64
 # cuDNN's attention makes a slow plan for each new shape, and in sampling every call has a new one.

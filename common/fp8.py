@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .edits.stock import note_left_off, why_not_stock
 from .precision import Hardware
-from .support.swaps import note_left_off, why_not_stock
 
 TILE = 16  # CUDA's fp8 matmul wants its inner and output widths in multiples of this
 SCALED_DTYPES = (

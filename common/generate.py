@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .edits.stock import why_edited
 from .model import GPTModel, KVCache
 from .precision import Precision
 from .support.errors import UserError
-from .support.swaps import why_edited
 from .text.token_cache import encode_stream
 from .text.tokenizer import Tokenizer
 

@@ -12,9 +12,10 @@ keep_to_minutes       returns the settings with the number of steps that will en
 clear_errors          turns a user's mistake into one short message
 """
 
+from .building.architectures import initial_model, is_edited
+from .edits.stock import why_edited
 from .flags.options import Options
 from .flags.parser import parse_options
-from .formats.architectures import initial_model, is_edited
 from .planning.plan import plan_run
 from .planning.resume import with_recorded_flags
 from .planning.speedups import tune_allocator
@@ -22,7 +23,6 @@ from .run.pace import keep_to_minutes
 from .run.runlog import Run
 from .run.warmup import warm_up
 from .support.errors import clear_errors
-from .support.swaps import why_edited
 
 __all__ = [
     "Options",

@@ -17,21 +17,21 @@ import torch
 from .common.commands.conversation import Conversation
 from .common.commands.inference import inference_precision, open_model, score_text, scoring_window
 from .common.distributed import World, one_process
+from .common.edits.stock import undo_outdated_swaps
 from .common.flags.arguments import non_negative, path, real, whole
 from .common.flags.config_file import as_words
 from .common.flags.options import TEMPLATES
 from .common.flags.parser import build_parser, given_flags, options_from
 from .common.formats.export import check_destination, write_model
 from .common.formats.metrics import iter_metrics, read_summary
+from .common.formats.runfolder import RunFolder
 from .common.generate import Sampling, generate_text
 from .common.measure.evaluate import Score
 from .common.measure.tasks import load_task, score_task
 from .common.model import GPTModel
-from .common.planning.runfolder import RunFolder
 from .common.precision import Precision, select_device
 from .common.support.errors import UserError, explain
 from .common.support.storage import cache_folder, write_text
-from .common.support.swaps import undo_outdated_swaps
 from .common.text.request import DataRequest
 from .common.text.tokenizer import END_OF_TEXT, Tokenizer
 
@@ -202,6 +202,7 @@ def load(
     n_heads: int | None = None,
     tokenizer: str | None = None,
     edit: EditFunction | Location | None = None,
+    allow_missing_edits: bool = False,
 ) -> Model:
     """A run folder, best.pt, gpt2, a Hugging Face folder or a .pth file."""
     with _restoring_tf32_and_explaining(), torch.random.fork_rng(devices=[]):
@@ -209,8 +210,8 @@ def load(
         where, _ = select_device(str(device))
         chosen, name = inference_precision(where, str(precision)), os.fspath(model)
         heads = None if n_heads is None else _checked("n_heads", n_heads, whole(1))
-        words = tokenizer and str(tokenizer)
-        module, its_tokenizer = open_model(name, chosen, where, heads, words, edit and _edit(edit))
+        options = heads, tokenizer and str(tokenizer), edit and _edit(edit), allow_missing_edits
+        module, its_tokenizer = open_model(name, chosen, where, *options)
         return Model(module, its_tokenizer, chosen, where, name)
 
 

@@ -10,6 +10,7 @@ from common.flags.arguments import (
     add_device_options,
     add_model_options,
     add_sampling_options,
+    model_options,
 )
 from common.flags.options import TEMPLATES
 from common.support.errors import clear_errors, show
@@ -34,9 +35,7 @@ def main() -> None:
 
     device, _ = select_device(args.device)
     precision = inference_precision(device, args.precision)
-    model, tokenizer = open_model(
-        args.model, precision, device, args.n_heads, args.tokenizer, args.edit
-    )
+    model, tokenizer = open_model(args.model, precision, device, *model_options(args))
     conversation = Conversation(model, tokenizer, precision, args.template)
     conversation.messages = [{"role": "system", "content": args.system}] if args.system else []
     sampling = Sampling(args.temperature, args.top_k, args.top_p, args.seed)

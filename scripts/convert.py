@@ -5,7 +5,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from common.flags.arguments import Parser, add_model_options, path
+from common.flags.arguments import Parser, add_model_options, model_options, path
 from common.support.errors import clear_errors, printable
 
 
@@ -20,8 +20,7 @@ def main() -> None:
 
     from common.formats.export import export  # loads torch, which --help should not wait for
 
-    model_flags = args.n_heads, args.tokenizer, args.edit
-    print(printable(export(args.model, args.to, args.out, args.overwrite, *model_flags)))
+    print(printable(export(args.model, args.to, args.out, args.overwrite, *model_options(args))))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,13 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from common.flags.arguments import Parser, add_device_options, add_model_options, whole
+from common.flags.arguments import (
+    Parser,
+    add_device_options,
+    add_model_options,
+    model_options,
+    whole,
+)
 from common.support.errors import UserError, clear_errors, printable
 from common.text.request import DataRequest, add_data_options
 
@@ -58,9 +64,7 @@ def main() -> None:
 
     with (process_group if "LOCAL_RANK" in os.environ else one_process)(args.device) as world:
         precision = inference_precision(world.device, args.precision)
-        model, tokenizer = open_model(
-            args.model, precision, world.device, args.n_heads, args.tokenizer, args.edit
-        )
+        model, tokenizer = open_model(args.model, precision, world.device, *model_options(args))
         window = scoring_window(model, args.context_length)
         notes: list[str] = []
         if args.task:

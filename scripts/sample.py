@@ -10,6 +10,7 @@ from common.flags.arguments import (
     add_device_options,
     add_model_options,
     add_sampling_options,
+    model_options,
     whole,
 )
 from common.support.errors import clear_errors, show
@@ -41,9 +42,7 @@ def main() -> None:
 
     device, note = select_device(args.device)
     precision = inference_precision(device, args.precision)
-    model, tokenizer = open_model(
-        args.model, precision, device, args.n_heads, args.tokenizer, args.edit
-    )
+    model, tokenizer = open_model(args.model, precision, device, *model_options(args))
     window = model.cfg.context_length
     if len(args.prompt) > 100 * window or len(tokenizer.encode(args.prompt)) > window:
         note += f" The model sees only the prompt's last {window} tokens."

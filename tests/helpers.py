@@ -17,8 +17,8 @@ import pytest
 import torch
 
 from bench.launch import DDP, FSDP, ORIG, ROOT, TUNED, command
+from common.building.architectures import ARCHITECTURES, model_with
 from common.config import ModelConfig, RunConfig, Speedups
-from common.formats.architectures import ARCHITECTURES, model_with
 from common.formats.checkpoint import load_checkpoint
 from common.formats.metrics import read_metrics
 from common.kernels.apply import INFERENCE, apply_speedups

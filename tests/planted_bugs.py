@@ -66,7 +66,7 @@ def is_caught(copy, module, file, sound, bug):
     assert source.count(sound) == 1, f"{file}.py no longer says {sound!r} once"
     path.write_text(source.replace(sound, bug))
     quietly = {"cwd": copy, "capture_output": True}
-    subprocess.run([sys.executable, "-B", "-m", "common.support.stock"], check=True, **quietly)
+    subprocess.run([sys.executable, "-B", "-m", "common.edits.stock"], check=True, **quietly)
     [own_tests] = copy.glob(f"tests/*/test_{module}.py")
     tests = [sys.executable, "-B", "-m", "pytest", "-x", own_tests]
     status = subprocess.run(tests, **quietly).returncode

@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..building.architectures import ARCHITECTURES
 from ..config import PRECISIONS, ModelConfig, Speedups
 from ..display.report import row, versions
-from ..formats.architectures import ARCHITECTURES
 from ..fp8 import describe_fp8
 from ..kernels.apply import apply_speedups
 from ..measure.audit import audit_step

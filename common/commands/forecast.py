@@ -5,11 +5,11 @@ from itertools import count
 
 import torch
 
+from ..building.architectures import initial_model
 from ..config import RunConfig
 from ..display.report import example_rows, problem_rows, row, speedup_names, timing_line
 from ..distributed import World, one_process
 from ..flags.options import Options
-from ..formats.architectures import initial_model
 from ..instructions import training_data
 from ..kernels.apply import apply_speedups
 from ..measure.cards import card_bytes, described_peak, find_card

@@ -1,6 +1,5 @@
 """Put a stored model on a device, ready to sample from or to score with."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -8,15 +7,14 @@ from pathlib import Path
 import torch
 
 from ..distributed import World
-from ..formats.edits import load_edit
 from ..formats.weights import as_trained, load_pretrained
 from ..kernels.apply import INFERENCE, apply_speedups
 from ..measure.evaluate import Score, evaluate, evaluate_answers
 from ..model import GPTModel
-from ..planning.problem import check_context
+from ..planning.defaults import check_context
 from ..planning.speedups import default_speedups
 from ..precision import Precision, choose_precision, detect_hardware
-from ..support.errors import UserError, printable
+from ..support.errors import UserError
 from ..text.chat.dataset import read_instructions
 from ..text.chat.template import with_template
 from ..text.corpus import find_sources
@@ -41,11 +39,10 @@ def open_model(
     n_heads: int | None = None,
     tokenizer_name: str | None = None,
     edit: Path | Callable | None = None,
+    allow_missing_edits: bool = False,
 ) -> tuple[GPTModel, Tokenizer]:
     stored = load_pretrained(name, n_heads, tokenizer_name)
-    model, warning = as_trained(stored, load_edit(edit, stored.edits), name)
-    if warning:
-        print(f"Warning: {printable(warning)}", file=sys.stderr)
+    model = as_trained(stored, edit, name, allow_missing_edits)
     apply_speedups(model, replace(INFERENCE, onednn=default_speedups(precision).onednn), precision)
     vars(model)["_base"] = stored.base  # an export of its adapters names it
     return model.to(device).eval(), stored.tokenizer

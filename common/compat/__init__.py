@@ -12,19 +12,26 @@ from types import ModuleType
 
 LIBRARY = __name__.removesuffix(".compat")  # common, or gptspeed.common
 _NOW_IN = {  # today's folder: {the folder that they were in: the modules}
-    "support": {"": "errors storage"},
+    "support": {"": "errors storage", "kernels": "allocator"},
+    "edits": {"support": "stock"},
+    "building": {"formats": "architectures"},
     "text": {"": "download tokenizer"},
     "text.readers": {"text": "arrow_records charsets compression csv_records fields json_records"},
-    "formats": {"": "book_format checkpoint export hf_format metrics weights"},
+    "formats": {
+        "": "book_format checkpoint export hf_format metrics runfolder weights",
+        "run": "runfolder",
+        "planning": "runfolder",
+    },
     "measure": {"": "audit cards evaluate flops probe profiling timing"},
     "flags": {"run": "arguments config_file"},
-    "planning": {"": "runfolder speedups", "run": "runfolder speedups"},
+    "planning": {"": "speedups", "run": "speedups"},
     "display": {"": "plot progress report", "run": "compare loggers plot progress report"},
     "run": {"": "runlog signals summary"},
     "commands": {"": "diagnosis inference", "run": "diagnosis inference launcher"},
     "compat": {
         "": "arguments corpus layers matmul memory options plan settings textfile token_cache",
         "run": "options",
+        "formats": "edits",
     },
 }
 MOVED = {
@@ -32,8 +39,16 @@ MOVED = {
     for now, folders in _NOW_IN.items()
     for before, names in folders.items()
     for name in names.split()
-} | {"fp8_linear": "fp8", "run.plan": "compat.run_plan", "text.textfile": "text.readers.textfile"}
-MOVED |= {"planning.problem": "planning.defaults", "run.health": "run.divergence"}
+} | {
+    "fp8_linear": "fp8",
+    "display.edit_rows": "edits.report",
+    "planning.problem": "planning.defaults",
+    "run.edit_record": "planning.start",
+    "run.health": "run.divergence",
+    "run.plan": "compat.run_plan",
+    "support.swaps": "edits.stock",
+    "text.textfile": "text.readers.textfile",
+}
 
 
 class OldPaths:

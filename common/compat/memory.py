@@ -1,5 +1,5 @@
-from ..kernels.allocator import reuse_freed_memory
 from ..measure.memory import RUNTIME_BYTES, estimate_bytes, gigabytes, peak_bytes, total_bytes
+from ..support.allocator import reuse_freed_memory
 
 __all__ = [
     "RUNTIME_BYTES",

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from ..building.architectures import initial_model, model_with, unfilled_model
 from ..config import ModelConfig, RunConfig, Speedups
 from ..faster import VOCAB_MULTIPLE
-from ..formats.architectures import initial_model, model_with, unfilled_model
 from ..kernels.apply import INFERENCE, apply_speedups
 from ..model import GPTModel, State
 from ..precision import Precision

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from ..distributed import World
-from ..kernels.allocator import reuse_freed_memory
 from ..planning.resume import as_flags
 from ..planning.speedups import reuses_memory
 from ..planning.values import Start
 from ..precision import Precision
+from ..support.allocator import reuse_freed_memory
 from . import run_plan
 from .options import as_options
 from .settings import fit_micro_batch

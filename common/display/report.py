@@ -8,7 +8,8 @@ import torch
 
 from .. import __version__
 from ..config import RunConfig, Speedups
-from ..formats.edits import Edits
+from ..edits.record import Edits
+from ..edits.report import edit_rows, kernel_rows, left_off_rows, speedups_in
 from ..formats.hf_llama import FAMILIES
 from ..fp8 import describe_fp8
 from ..measure.audit import Audit
@@ -19,10 +20,15 @@ from ..planning.values import Plan
 from ..text.chat.dataset import InstructionSet, marked_text
 from ..text.dataset import Dataset
 from ..text.tokenizer import Tokenizer
-from .edit_rows import edit_rows, left_off_rows, speedups_in
 
 DETAILS = {"Batch", "Tensor cores", "Weight dtype", "TF32", "Loss scaling", "Measured"}
-DETAILS |= {"fp8 layers", "Speed-ups", "Kernels", "Compile"}  # These rows come after the others.
+DETAILS |= {
+    "fp8 layers",
+    "Speed-ups",
+    "Runs",
+    "Kernels",
+    "Compile",
+}  # These rows come after the others.
 OUTSIDE_THE_MODEL = {"fused_optimizer", "pin_memory", "reuse_memory", "compile", "cuda_graphs"}
 OUTSIDE_THE_MODEL |= {"tuned_kernels"}
 
@@ -58,6 +64,7 @@ def opening_report(
         ("Measured", audit.describe(precision)),
         ("fp8 layers", describe_fp8(model) if precision.name == "fp8" else ""),
         ("Speed-ups", speedup_names(wanted - left_off) or "none"),
+        *kernel_rows(model),
         ("Kernels", timing_line(plan.timed)),
         ("Run folder", plan.folder.path),
         *example_rows(plan.data.dataset, plan.tokenizer),

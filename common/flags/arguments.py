@@ -81,6 +81,12 @@ def add_model_options(parser: Parser) -> None:
     )
     add("--tokenizer", help="gpt2, bytes or a folder (default: the model's own, else gpt2)")
     add("--edit", type=path, metavar="FILE", help="the edit that the model was trained with")
+    add("--allow-missing-edits", action="store_true", help="go on without that edit")
+
+
+def model_options(args: argparse.Namespace) -> tuple:
+    """The values of those that follow --model, in the order in which they are passed on."""
+    return args.n_heads, args.tokenizer, args.edit, args.allow_missing_edits
 
 
 def add_sampling_options(parser: Parser, max_new_tokens: int, temperature: float) -> None:

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from ..config import ModelConfig, RunConfig, Speedups
+from ..edits.record import Edits
 from ..model import State
 from ..support.errors import UserError, first_line
 from ..support.storage import atomic_write
 from ..text.tokenizer import Tokenizer
-from .edits import Edits
 from .migrations import CHECKPOINT_MIGRATIONS
 from .torch_file import DamagedFile, load_torch_file
 
@@ -23,7 +23,7 @@ FILE_NAME = "checkpoint.pt"
 PREVIOUS = "checkpoint-previous.pt"
 BEST = "best.pt"
 FORMAT = "gptspeed checkpoint"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 @dataclass

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import torch
 
+from ..building.architectures import edits_in
+from ..edits.record import FUNCTION, some_parts
 from ..lora import merge_adapters
 from ..model import GPTModel
 from ..support.errors import UserError, quoted
 from ..support.storage import atomic_write
 from ..text.tokenizer import Tokenizer
-from .architectures import edits_in
 from .book_format import book_config, to_book
 from .checkpoint import BEST, FILE_NAME, PREVIOUS, has_checkpoint
-from .edits import FUNCTION, load_edit, some_parts
 from .gguf_format import write_gguf
 from .hf_format import TOKENIZER_FILES, WEIGHT_FILES, write_hf
 from .hf_llama import FAMILIES
@@ -35,24 +35,27 @@ def export(
     n_heads: int | None = None,
     tokenizer_name: str | None = None,
     edit: Path | Callable | None = None,
+    allow_missing_edits: bool = False,
 ) -> str:
     """Returns how to open the result."""
     check_destination(out, to, overwrite, [model, *filter(None, [tokenizer_name])])
     stored = load_pretrained(model, n_heads, tokenizer_name)
     if stored.base:  # the adapters would be lost with it
         _refuse_own_source(out, to, [stored.base])
-    _refuse_edited(stored.edits.of_the_model if stored.edits else (), model)
-    plain, _ = as_trained(stored, load_edit(edit, stored.edits), model)
+    if stored.edits and not allow_missing_edits:
+        remedy = " If they do not change what it computes, add --allow-missing-edits."
+        _refuse_edited(stored.edits.of_the_model, model, remedy)
+    plain = as_trained(stored, edit, model, allow_missing_edits)
     return write_model(plain, stored.tokenizer, to, out, model, stored.base)
 
 
-def _refuse_edited(parts: Iterable[str], label: str) -> None:
+def _refuse_edited(parts: Iterable[str], label: str, remedy: str = "") -> None:
     """An edit that has only set or frozen some weights leaves a stock model behind."""
     if edited := [part for part in parts if part != FUNCTION]:
         raise UserError(
             f"{label} is not a stock model: it has edits in {some_parts(edited)}. Another program "
             "would compute something else from its weights, so it cannot be exported. It can be "
-            "sampled and evaluated here, with its edits."
+            f"sampled and evaluated here, with its edits.{remedy}"
         )
 
 

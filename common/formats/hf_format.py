@@ -9,13 +9,13 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from ..building.architectures import shape_problem
 from ..config import ModelConfig
 from ..model import State
 from ..support.errors import UserError
 from ..text.download import Fetch
 from ..text.tokenizer import Tokenizer
 from ..text.tokenizer_json import library_tokenizer, normalizers_of, splitting_of
-from .architectures import shape_problem
 from .hf_llama import FAMILIES, llama_config, read_llama_config, whole_numbers
 from .hf_names import from_llama, rename, to_llama
 from .torch_file import load_tensor_file

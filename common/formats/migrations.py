@@ -3,6 +3,8 @@
 Run folders need no migration: format 2 only adds files, and keys to the lines of the log.
 """
 
+from ..edits.record import BY_NAME
+
 
 def checkpoint_1_to_2(contents: dict) -> dict:
     """The new settings' defaults are what format 1 did, but for the way that it read files."""
@@ -19,5 +21,16 @@ def checkpoint_3_to_4(contents: dict) -> dict:
     return contents | {"format_version": 4, "base": None}
 
 
-# By the version before.
-CHECKPOINT_MIGRATIONS = {1: checkpoint_1_to_2, 2: checkpoint_2_to_3, 3: checkpoint_3_to_4}
+def checkpoint_4_to_5(contents: dict) -> dict:
+    """Format 4 took the fingerprints of edits in another way, so only their names can be used."""
+    edits = contents.get("edits")
+    names = edits and {kind: dict.fromkeys(found, BY_NAME) for kind, found in edits.items()}
+    return contents | {"format_version": 5, "edits": names}
+
+
+CHECKPOINT_MIGRATIONS = {  # by the version before
+    1: checkpoint_1_to_2,
+    2: checkpoint_2_to_3,
+    3: checkpoint_3_to_4,
+    4: checkpoint_4_to_5,
+}

@@ -4,11 +4,15 @@ import hashlib
 import os
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from ..building.architectures import check_weights, edits_in, meta_model, model_with
+from ..building.edit_file import load_edit
 from ..config import ModelConfig
+from ..edits.record import Edits, compare_edits
 from ..faster import VOCAB_MULTIPLE
 from ..lora import merge_adapters
 from ..model import GPTModel, State
@@ -16,9 +20,7 @@ from ..support.errors import UserError, printable
 from ..text.download import Fetch, file_in, hub_file
 from ..text.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
 from . import checkpoint
-from .architectures import check_weights, edits_in, meta_model, model_with
 from .book_format import find_state, from_book
-from .edits import Edit, Edits, compare_edits
 from .gpt2_state import from_gpt2_state, has_gpt2_names
 from .hf_format import WEIGHT_FILES, read_hf
 from .torch_file import load_tensor_file
@@ -72,15 +74,25 @@ def add_base_weights(saved: checkpoint.Checkpoint, folder: Path) -> None:
     saved.weights = base.weights | saved.weights
 
 
-def as_trained(stored: Pretrained, edit: Edit | None, label: str) -> tuple[GPTModel, str]:
-    """The plain model, and a warning if it has edits that these weights were not trained with."""
+def as_trained(
+    stored: Pretrained, edit: Path | Callable | None, label: str, allow_missing: bool = False
+) -> GPTModel:
+    """The plain model. It warns if its edits are not those that these weights were trained with."""
+    how = label, False, allow_missing
     if stored.edits and not edit:  # first, or the weights of a missing layer would be the complaint
-        compare_edits(stored.edits.code, edits_in(meta_model(stored.cfg)).code, label, strict=False)
-    model = model_with(stored.cfg, stored.weights, edit, stored.seed)
-    if stored.edits is None:
-        return model, ""
-    present = edits_in(model).of_the_model
-    return model, compare_edits(stored.edits.of_the_model, present, label, strict=False)
+        compare_edits(stored.edits.code, edits_in(meta_model(stored.cfg)), *how)
+        if allow_missing:
+            drop_added_weights(stored.cfg, stored.weights)
+    model = model_with(stored.cfg, stored.weights, load_edit(edit, stored.edits), stored.seed)
+    if warning := stored.edits and compare_edits(stored.edits.of_the_model, edits_in(model), *how):
+        print(f"Warning: {printable(warning)}", file=sys.stderr)
+    return model
+
+
+def drop_added_weights(cfg: ModelConfig, weights: State) -> None:
+    """Those of layers that a missing edit had added have no place in the model."""
+    for name in weights.keys() - meta_model(cfg).state_dict().keys():
+        del weights[name]
 
 
 def load_pretrained(

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..edits.stock import note_acting, note_left_off, why_edited
 from ..lora import LoRALinear
-from ..support.swaps import note_acting, note_left_off, why_edited
 from .loss_tiles import Matmul
 
 

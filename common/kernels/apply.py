@@ -9,13 +9,12 @@ from torch import Tensor, nn
 
 from .. import faster, loss
 from ..config import Speedups
+from ..edits.stock import edit_fingerprint, note_left_off, replace_method, stand_in
 from ..fp8 import convert_to_fp8
 from ..lora import LoRALinear
 from ..model import GELU, FeedForward, GPTModel, MultiHeadAttention
 from ..precision import Precision
 from ..qwen3 import Qwen3Attention, RMSNorm
-from ..support.stock import edit_fingerprint
-from ..support.swaps import note_left_off, replace_method, stand_in
 from .adapters import cast_frozen_matrices, fused_lora
 from .attention import blockwise_attend
 from .dropout import fast_dropout

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..edits.stock import why_edited, wiring
 from ..precision import Precision
 from ..support.errors import first_line
-from ..support.swaps import why_edited, wiring
 
 
 class CudaGraphs:

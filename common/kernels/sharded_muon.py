@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..edits.stock import edit_fingerprint
 from ..muon import Muon, orthogonalize
 from ..support.shards import shard_like, whole
-from ..support.stock import edit_fingerprint
 
 
 def share_out_muon(optimizer: torch.optim.Optimizer) -> None:

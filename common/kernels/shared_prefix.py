@@ -7,8 +7,8 @@ cache, as in sampling, and every sequence goes on from a copy. Backward adds up 
 import torch
 from torch import Tensor, nn
 
+from ..edits.stock import replace_method, why_edited
 from ..model import GPTModel, KVCache
-from ..support.swaps import replace_method, why_edited
 
 FEWEST_SAVED = 64  # tokens. Fewer do not pay for reading all the weights a second time.
 

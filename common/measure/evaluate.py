@@ -13,11 +13,11 @@ from tqdm import tqdm
 
 from ..data import read_windows
 from ..distributed import World
+from ..edits.stock import why_edited
 from ..instructions import padded
 from ..loss import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS, IGNORED
 from ..model import GPTModel
 from ..precision import Precision
-from ..support.swaps import why_edited
 from ..text.chat.dataset import Record
 from ..text.dataset import Tokens
 

@@ -4,8 +4,8 @@ import re
 from dataclasses import replace
 from functools import cache
 
+from ..building.architectures import meta_model
 from ..config import ModelConfig
-from ..formats.architectures import meta_model
 from ..model import GPTModel, without_padding
 from ..precision import Precision
 from ..text.dataset import Dataset

@@ -10,10 +10,10 @@ from typing import TypeVar
 
 import numpy as np
 
+from ..building.architectures import shape_problem
 from ..config import PRESETS, RECIPES, ModelConfig, Preset, RunConfig, Speedups
 from ..distributed import World
 from ..flags.options import Options
-from ..formats.architectures import shape_problem
 from ..measure.flops import count_parameters, flops_per_token
 from ..measure.memory import estimate_bytes
 from ..precision import choose_precision

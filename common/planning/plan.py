@@ -13,6 +13,7 @@ from ..flags.options import Options
 from ..flags.parser import flags_in
 from ..formats.checkpoint import Checkpoint, has_checkpoint, load_latest
 from ..formats.metrics import iter_metrics
+from ..formats.runfolder import RunFolder
 from ..instructions import training_data
 from ..measure.flops import flops_per_sequence, flops_per_token
 from ..measure.probe import LONG_SUM, check_long_matmuls, check_loss_scaler
@@ -26,7 +27,6 @@ from ..text.request import DataRequest
 from . import modern, resume, speedups
 from .defaults import choose_settings, choose_shape, fill_minutes, given_batch
 from .memory import MemoryModel
-from .runfolder import RunFolder
 from .start import choose_start, resumed_start
 from .timing import CPU_FLOPS_PER_SECOND, Machine
 from .values import Plan, Rows, Start

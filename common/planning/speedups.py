@@ -7,11 +7,11 @@ import torch
 from ..config import ModelConfig, Speedups
 from ..distributed import World
 from ..flags.options import LOOPS, Options, flag
-from ..kernels.allocator import has_glibc, return_freed_memory, reuse_freed_memory
 from ..kernels.onednn import onednn_available
 from ..measure.attention import fuses_attention
 from ..measure.kernel_timing import MARGIN, timed_gains
 from ..precision import Precision
+from ..support.allocator import has_glibc, return_freed_memory, reuse_freed_memory
 from ..support.errors import UserError, first_line
 
 COMPILE_FROM_FLOPS = 1e17  # a long run: on an H100, several minutes

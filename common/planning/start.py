@@ -3,17 +3,35 @@
 from dataclasses import replace
 from pathlib import Path
 
+from ..building.architectures import edits_in, meta_model
+from ..building.edit_file import Edit, load_edit
+from ..edits.fingerprints import file_fingerprint
+from ..edits.record import (
+    BY_NAME,
+    COPIES,
+    FUNCTION,
+    Edits,
+    compare_edits,
+    differences,
+    edited_sources,
+    training_edits,
+)
 from ..flags.options import Options
-from ..formats.architectures import edits_in, meta_model
 from ..formats.checkpoint import Checkpoint
-from ..formats.edits import FUNCTION, compare_edits, load_edit
-from ..formats.weights import add_base_weights, checksum_of, load_pretrained, merged
+from ..formats.weights import (
+    add_base_weights,
+    checksum_of,
+    drop_added_weights,
+    load_pretrained,
+    merged,
+)
+from ..model import GPTModel
 from ..support.errors import UserError
 from ..text.chat.template import with_template
 from ..text.learn import learn_tokenizer
 from ..text.request import DataRequest
 from ..text.tokenizer import load_tokenizer
-from .values import Start
+from .values import Plan, Start
 
 
 def choose_start(options: Options, request: DataRequest, vocab_size: int | None) -> Start:
@@ -33,15 +51,27 @@ def choose_start(options: Options, request: DataRequest, vocab_size: int | None)
 def _from_a_stored_model(name: str, options: Options) -> Start:
     stored = merged(load_pretrained(name, options.n_heads, options.tokenizer))
     edit, base = load_edit(options.edit, stored.edits), None
-    if edit and stored.edits and stored.edits.code.get(FUNCTION) != edit.fingerprint:
+    if edit and stored.edits and not _is_its_edit(edit, stored.edits, name, options):
         # Another edit than the stored one comes after the weights, if they load without it.
         edit.before_weights &= set(stored.weights) != set(meta_model(stored.cfg).state_dict())
+    if options.allow_missing_edits and not edit:
+        drop_added_weights(stored.cfg, stored.weights)
     # An edit may change the frozen weights, so then a checkpoint keeps them all.
     if options.lora and not edit:
         tokenizer = options.tokenizer and stored.tokenizer.name
         base = {"name": name, "tokenizer": tokenizer, "sha256": checksum_of(stored.weights)}
     cfg = replace(stored.cfg, lora_rank=options.lora or 0)
     return Start(stored.tokenizer, cfg, stored.weights, None, stored.edits, edit, base=base)
+
+
+def _is_its_edit(edit: Edit, recorded: Edits, model: str, options: Options) -> bool:
+    if recorded.code.get(FUNCTION) != BY_NAME:
+        return recorded.code.get(FUNCTION) == edit.fingerprint
+    run = Path(model) if Path(model).is_dir() else Path(model).parent
+    copies = [file_fingerprint(copy) for copy in (run / COPIES).glob("*.py")]
+    return (
+        not (copies and isinstance(options.edit, Path)) or file_fingerprint(options.edit) in copies
+    )
 
 
 def resumed_start(options: Options, saved: Checkpoint, from_previous: bool) -> Start:
@@ -54,10 +84,39 @@ def resumed_start(options: Options, saved: Checkpoint, from_previous: bool) -> S
         )
     edit = load_edit(options.edit, saved.edits)
     if saved.edits:  # the rest of the edits can be compared only once the model is built
-        present = edits_in(meta_model(saved.cfg.model)).code
-        present = saved.edits.code | {FUNCTION: edit.fingerprint} if edit else present
-        compare_edits(saved.edits.code, present, str(options.out), strict=True)
+        now = edits_in(meta_model(saved.cfg.model))
+        now = Edits(saved.edits.code | {FUNCTION: edit.fingerprint}) if edit else now
+        compare_edits(saved.edits.code, now, str(options.out), True, options.allow_missing_edits)
+    if options.allow_missing_edits and not edit:
+        drop_added_weights(saved.cfg.model, saved.weights)
     add_base_weights(saved, Path(str(options.out)).expanduser())
     return Start(
         own, saved.cfg.model, saved.weights, saved, saved.edits, edit, from_previous, saved.base
     )
+
+
+def record_edits(plan: Plan, model: GPTModel) -> tuple[Edits, list[str]]:
+    """Returns the run's edits, and warnings where they are not those that its weights had."""
+    edits = edits_in(model)
+    edits.training.update(training_edits(plan.cfg.optimizer == "muon"))
+    if plan.edit and FUNCTION not in edits.code:
+        raise UserError(
+            "This script does not apply --edit. Build its model as today's 01 does, with "
+            "initial_model(cfg, plan.weights, plan.edit)."
+        )
+    warnings, before = [], plan.start.recorded_edits
+    if before and plan.start.saved:
+        label, allowed = str(plan.folder.path), plan.options.allow_missing_edits
+        warnings.append(compare_edits(before.of_the_model, edits, label, True, allowed))
+        added = edits.training.keys() - before.training.keys() - before.code.keys()
+        if names := sorted({*differences(before.training, edits.training), *added}):
+            warnings.append(f"since the run last saved, {', '.join(names)} has changed")
+    elif before and differences(before.of_the_model, edits.of_the_model):
+        warnings.append(
+            f"{plan.cfg.init_from} was trained with edits that this run does not have, so its "
+            "weights start out in another model than the one that they were trained in"
+        )
+    plan.folder.keep_sources(
+        edited_sources(model, plan.edit.function if plan.edit else None, edits)
+    )
+    return edits, warnings

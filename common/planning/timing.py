@@ -9,9 +9,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from ..building.architectures import ARCHITECTURES
 from ..config import ModelConfig
 from ..distributed import World
-from ..formats.architectures import ARCHITECTURES
 from ..kernels.apply import apply_speedups
 from ..measure.cards import described_peak
 from ..measure.flops import flops_per_token

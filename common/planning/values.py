@@ -2,17 +2,18 @@
 
 from dataclasses import dataclass, field
 
+from ..building.edit_file import Edit
 from ..config import ModelConfig, RunConfig
 from ..data import TrainingData
 from ..distributed import World
+from ..edits.record import Edits
 from ..flags.options import Options
 from ..formats.checkpoint import Checkpoint
-from ..formats.edits import Edit, Edits
+from ..formats.runfolder import RunFolder
 from ..measure.tasks import Task
 from ..model import State
 from ..precision import Precision
 from ..text.tokenizer import Tokenizer
-from .runfolder import RunFolder
 
 Rows = tuple[tuple[str, str], ...]  # of the report: a label and a text each
 

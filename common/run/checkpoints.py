@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from ..edits.record import Edits
 from ..formats.checkpoint import (
     BEST,
     FILE_NAME,
@@ -14,7 +15,6 @@ from ..formats.checkpoint import (
     load_checkpoint,
     save_checkpoint,
 )
-from ..formats.edits import Edits
 from ..model import STOCK_WEIGHT, GPTModel, State
 from ..planning.values import Plan
 from ..support.errors import UserError

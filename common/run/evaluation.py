@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from ..formats.architectures import model_with
+from ..building.architectures import model_with
 from ..kernels.apply import INFERENCE, apply_speedups
 from ..measure.evaluate import evaluate, evaluate_answers
 from ..measure.tasks import describe_task, score_task

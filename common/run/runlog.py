@@ -19,6 +19,8 @@ from ..config import RunConfig
 from ..display.progress import Progress
 from ..display.report import opening_report
 from ..distributed import World
+from ..edits.fingerprints import source_fingerprint
+from ..edits.stock import undo_outdated_swaps
 from ..formats.metrics import FORMAT_VERSION, SUMMARY, iter_metrics
 from ..measure.audit import audit_step
 from ..measure.profiling import StepProfiler
@@ -26,15 +28,13 @@ from ..measure.timing import Clock
 from ..model import GPTModel
 from ..planning.memory import divisors, smaller_batch_advice
 from ..planning.resume import repeating_flags
+from ..planning.start import record_edits
 from ..planning.values import Plan
 from ..support.errors import UserError, is_out_of_memory
 from ..support.old_names import old_names
 from ..support.shards import is_sharded
-from ..support.stock import source_fingerprint
-from ..support.swaps import undo_outdated_swaps
 from .checkpoints import Checkpoints
 from .divergence import Health
-from .edit_record import record_edits
 from .evaluation import score_model, whole_model
 from .log import StepLog
 from .saving import Diverged, Saver

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..building.architectures import is_edited
 from ..config import RunConfig
 from ..data import Batch
 from ..display.report import row
-from ..formats.architectures import is_edited
 from ..kernels.cuda_graphs import CudaGraphs
 from ..model import GPTModel
 from ..planning.defaults import fill_minutes

@@ -1,1 +1,1 @@
-"""Errors, storage, and telling stock code from edited code."""
+"""Errors, storage, and other help that needs nothing else of ours."""

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoTokenizer
 
 import gptspeed
-from common.formats.architectures import model_with
+from common.building.architectures import model_with
 from common.formats.export import export
 from common.formats.weights import load_pretrained
 from common.lora import is_adapter

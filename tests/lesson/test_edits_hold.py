@@ -8,14 +8,14 @@ import torch.nn.functional as F
 
 import sample_edits
 from common import faster, loss, model, qwen3
+from common.building.architectures import edits_in, model_with
 from common.config import Speedups
-from common.display.edit_rows import left_off_rows
-from common.formats.architectures import edits_in, model_with
+from common.edits.report import left_off_rows
+from common.edits.stock import stand_in, undo_outdated_swaps
 from common.fp8 import Float8Linear, convert_to_fp8
 from common.generate import Sampling, generate_tokens
 from common.kernels.apply import apply_speedups
 from common.kernels.onednn import onednn_available
-from common.support.swaps import stand_in, undo_outdated_swaps
 from helpers import QWEN, SMALL, on_cpu, random_weights, sped_up
 
 LONG = {"gpt2": replace(SMALL, context_length=300), "qwen3": replace(QWEN, context_length=300)}

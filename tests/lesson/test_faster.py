@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from bench.live_tensors import LiveTensors
 from common.config import Speedups
-from common.display.edit_rows import speedups_in
+from common.edits.report import speedups_in
 from common.kernels.onednn import onednn_available
 from common.model import KVCache
 from helpers import QWEN, SMALL, on_cpu, random_weights, relative_error, sped_up, working_device

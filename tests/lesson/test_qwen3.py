@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from common.formats.architectures import model_with
+from common.building.architectures import model_with
 from common.formats.hf_names import to_llama
 from common.model import KVCache
 from common.qwen3 import Qwen3Model, init_as_identity

@@ -19,10 +19,10 @@ from common.display.plot import plot_runs
 from common.distributed import World
 from common.formats.checkpoint import load_checkpoint
 from common.formats.metrics import read_metrics, read_summary
+from common.formats.runfolder import RunFolder
 from common.formats.torch_file import load_torch_file
 from common.formats.weights import load_pretrained
 from common.measure import evaluate
-from common.planning.runfolder import RunFolder
 from common.run.divergence import Health
 from common.run.runlog import Run
 from common.support.errors import UserError

@@ -16,9 +16,9 @@ import torch
 from torch.distributed.run import get_args_parser
 
 import interface
+from common.edits.fingerprints import members
 from common.flags.parser import build_parser
 from common.run.runlog import Run
-from common.support.stock import members
 from helpers import DDP, FSDP, ORIG, ROOT, SLIGHT, TUNED, call
 
 PAGES = [ROOT / "README.md", TUNED.with_name("README.md"), *sorted(ROOT.glob("docs/*.md"))]

@@ -143,19 +143,17 @@ def test_a_layer_that_an_edit_has_put_in_evaluation_mode_stays_there(flags):
     assert losses("edited") == pytest.approx(losses("without"), abs=1e-5)
 
 
-def test_an_edit_in_the_loop_or_after_loading_takes_the_speed_ups_off(flags):
+def test_an_edit_after_the_speed_ups_or_after_loading_takes_them_off(flags):
     def only_itself(n, device):
         return ~torch.eye(n, dtype=torch.bool)
 
     def edit(model):
         model.trf_blocks[0].att.causal_mask = only_itself
 
-    end = "            run.end_step("
-    line = "model.trf_blocks[0].att.causal_mask = lambda n, device: torch.eye(n) < 1"
-    Path("mine.py").write_text(
-        TUNED.read_text().replace(end, f"{' ' * 12}if step == 1: {line}\n{end}")
-    )
-    assert "edited in step 1" in call("mine.py", *flags, "--out", "fused").ok().out
+    moved = "    model.to(device)\n"
+    line = "    model.trf_blocks[0].att.causal_mask = lambda n, device: torch.eye(n) < 1\n"
+    Path("mine.py").write_text(TUNED.read_text().replace(moved, line + moved))
+    assert "its causal_mask was edited" in call("mine.py", *flags, "--out", "fused").ok().out
     call("mine.py", *flags, "--no-fused-attention", "--out", "plain").ok()
     assert losses("fused") == pytest.approx(losses("plain"), abs=1e-5)
     assert "causal_mask" in str(read_summary(Path("fused"))["edits"])

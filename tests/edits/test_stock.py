@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from common.support import stock
+from common.edits import fingerprints
 
 SOURCE = "SCALE = 2\ndef helper(x):\n    return x + 1\ndef edit(x):\n    return helper(x) * SCALE\n"
 
@@ -14,17 +14,17 @@ SOURCE = "SCALE = 2\ndef helper(x):\n    return x + 1\ndef edit(x):\n    return 
 def test_the_fingerprints_are_current():
     """If you have edited a lesson file to try an idea, this is meant to fail: leave it so.
 
-    Only to ship a change as the new stock code, run `python -m common.support.stock`.
+    Only to ship a change as the new stock code, run `python -m common.edits.stock`.
     """
-    assert stock.current_table() == json.loads(stock.TABLE.read_bytes())
+    assert fingerprints.current_table() == json.loads(fingerprints.TABLE.read_bytes())
 
 
 def fingerprint(source):
-    path = Path(f"{stock.digest(source)}.py").resolve()
+    path = Path(f"{fingerprints.digest(source)}.py").resolve()
     path.write_text(source)
     scope = {"__name__": "mine"}
     exec(compile(source, str(path), "exec"), scope)
-    return stock.edit_fingerprint(scope["edit"])
+    return fingerprints.edit_fingerprint(scope["edit"])
 
 
 def test_comments_and_layout_do_not_count_and_all_else_does():
@@ -37,11 +37,13 @@ def test_comments_and_layout_do_not_count_and_all_else_does():
 
 def test_a_file_that_was_changed_back_cannot_vouch_for_the_code_that_is_running():
     Path("mine.py").write_text(SOURCE)
-    plain = stock.source_fingerprint(runpy.run_path(str(Path("mine.py").resolve()))["helper"])
+    plain = fingerprints.source_fingerprint(
+        runpy.run_path(str(Path("mine.py").resolve()))["helper"]
+    )
     Path("mine.py").write_text(SOURCE.replace("x + 1", "x + 2"))
     running = runpy.run_path(str(Path("mine.py").resolve()))["helper"]
     Path("mine.py").write_text(SOURCE)
-    assert stock.source_fingerprint(running) != plain
+    assert fingerprints.source_fingerprint(running) != plain
 
 
 @pytest.mark.parametrize(

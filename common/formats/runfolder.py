@@ -13,12 +13,12 @@ from weakref import WeakSet
 from filelock import FileLock, Timeout
 
 from ..distributed import World
+from ..edits.record import COPIES
 from ..flags.config_file import as_toml
-from ..formats import checkpoint
-from ..formats.edits import COPIES
-from ..formats.metrics import FORMAT_VERSION, METRICS, SUMMARY, iter_metrics
 from ..support.errors import UserError
 from ..support.storage import atomic_write, write_text
+from . import checkpoint
+from .metrics import FORMAT_VERSION, METRICS, SUMMARY, iter_metrics
 
 SHARED_DISK_SECONDS = 15  # a network file system may take a moment to show a new file
 

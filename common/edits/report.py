@@ -1,14 +1,20 @@
-"""The report's rows about a reader's edits, and about the speed-ups that these have ruled out."""
+"""The report's rows about a reader's edits, the speed-ups that these rule out, and what runs."""
 
+import inspect
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
 
 from ..faster import VOCAB_MULTIPLE
-from ..formats.edits import Edits, some_parts
 from ..lora import is_adapter
 from ..model import STOCK_WEIGHT, GPTModel
-from ..support.swaps import swaps_of
+from .record import Edits, some_parts
+from .stock import acting_swaps, swaps_of
 
 
 def speedups_in(model: GPTModel) -> set[str]:
@@ -37,6 +43,21 @@ def edit_rows(model: GPTModel, edits: Edits) -> list[tuple[str, str]]:
     ]
 
 
+def kernel_rows(model: nn.Module) -> list[tuple[str, str]]:
+    """Each function that runs in place of a plain method, with its file."""
+    library, rows = Path(__file__).resolve().parents[1], []
+    for swap in (swap for layer in model.modules() for swap in acting_swaps(layer)):
+        function: Any = swap.runs
+        while isinstance(function, partial):
+            function = function.func
+        function = inspect.unwrap(function if inspect.isroutine(function) else type(function))
+        code = getattr(function, "__code__", None)
+        file = Path(code.co_filename).resolve() if code else Path(str(function.__module__))
+        place = file.relative_to(library).as_posix() if library in file.parents else file.name
+        rows.append(f"{swap.speedup.replace('_', '-')}: {function.__name__} in {place}")
+    return [("Runs", text) for text in dict.fromkeys(rows)]
+
+
 def left_off_rows(model: GPTModel, acting_nowhere: set[str]) -> list[tuple[str, str]]:
     places, explained = defaultdict(list), set()
     for path, layer in model.named_modules():
@@ -44,7 +65,8 @@ def left_off_rows(model: GPTModel, acting_nowhere: set[str]) -> list[tuple[str, 
         reasons = {s.speedup: s.left_off_because for s in swaps_of(layer) if s.left_off_because}
         explained |= set(reasons)
         for speedup, reason in reasons.items():
-            name = "the tuned kernel for " * (speedup in acting) + speedup.replace("_", "-")
+            name = speedup.replace("_", "-")
+            name = f"the tuned kernel for {name}" if speedup in acting else name
             places[name, reason].append(path or "the model")
     rows = [f"{name} in {_by_block(paths)}, as {why}" for (name, why), paths in places.items()]
     for speedup in sorted(acting_nowhere - explained):

@@ -8,11 +8,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ..config import RECIPES, ModelConfig, RunConfig
+from ..edits.record import Edits, find_edits
 from ..lora import add_adapters, is_adapter
 from ..model import STOCK_WEIGHT, GPTModel, State, init_like_gpt2
 from ..qwen3 import Qwen3Model, init_as_identity
 from ..support.errors import UserError
-from .edits import Edit, Edits, find_edits
+from .edit_file import Edit
 
 ARCHITECTURES = {"gpt2": GPTModel, "qwen3": Qwen3Model, "qwen2": Qwen3Model, "llama": Qwen3Model}
 
@@ -60,11 +61,11 @@ def model_with(
 
 
 def _freeze_and_adapt(model: GPTModel, seed: int) -> None:
-    """Under --lora. A parameter that an edit has added still learns."""
+    """Under --lora. A parameter that an edit has added or unfrozen still learns."""
     if model.cfg.lora_rank:
         for name, parameter in model.named_parameters():
             if STOCK_WEIGHT.fullmatch(name) or name in vars(model).get("_own_weights", ()):
-                parameter.requires_grad_(False)
+                parameter.requires_grad_(name in vars(model).get("_thawed", ()))
         torch.manual_seed(seed + 2)
         add_adapters(model.trf_blocks, model.cfg.lora_rank)
 

@@ -1,0 +1,1 @@
+"""From a config, and perhaps weights and an --edit file, to a plain model."""

@@ -1,0 +1,151 @@
+"""What a run records about a reader's edits, and how that is compared with the code of today."""
+
+import inspect
+import linecache
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch import nn
+
+from .. import faster
+from ..fp8 import Float8Linear
+from ..lora import LoRALinear
+from ..model import GPTModel, MultiHeadAttention, future
+from ..support.errors import UserError
+from .fingerprints import (
+    DEBUGGING,
+    MODEL_FILES,
+    PLAIN_VALUES,
+    digest,
+    edit_fingerprint,
+    lesson_part,
+    stock_table,
+)
+from .stock import class_edits, own_edits
+
+FUNCTION = "edit(model)"  # the name under which --edit's function is recorded
+COPIES = "edits"  # the folder of a run that holds the edited source
+BY_NAME = "unknown"  # the fingerprint of an edit that an earlier release recorded
+SET_BY_SPEEDUPS = ("training", "out_features", "native", "fnuz")
+FASTER_LAYERS = ("fresh_", "native_", "fused_", "checkpointed_")  # in faster.py
+ONLY_FOR_TRAINING = ("init_", "add_adapters", "KVCache.")  # in the model's files
+
+
+@dataclass(frozen=True)
+class Edits:
+    """The parts that are not stock, each with its fingerprint."""
+
+    code: dict[str, str] = field(default_factory=dict)  # the layers' methods, and --edit's function
+    layers: dict[str, str] = field(default_factory=dict)  # what was done to single layers
+    training: dict[str, str] = field(default_factory=dict)  # what the stored weights do not need
+
+    @property
+    def of_the_model(self) -> dict[str, str]:
+        return self.code | self.layers
+
+
+def find_edits(model: GPTModel, unedited: GPTModel) -> Edits:
+    """`unedited` is the model as its constructor makes it. Speed-ups do not count as edits."""
+    applied = vars(model).get("_edit_fingerprint")
+    code = {FUNCTION: applied} if applied else {}
+    code |= _lesson_edits(lambda stem, name: stem == "faster" and name.startswith(FASTER_LAYERS))
+    for kind in dict.fromkeys(map(type, model.modules())):
+        code |= class_edits(kind)
+    before, now = dict(unedited.named_modules()), dict(model.named_modules())
+    layers = {f"{path} (removed)": "" for path in before.keys() - now.keys()}
+    for path, layer in now.items():
+        found = own_edits(layer)
+        if path not in before or _outline(layer) != _outline(before[path]):
+            found["layer"] = digest(_outline(layer))
+        mask = layer.mask if isinstance(layer, MultiHeadAttention) else future(0)
+        if mask.numel() and not mask.is_meta and not mask.equal(future(len(mask), mask.device)):
+            found["mask"] = digest(mask.shape)
+        layers |= {f"{path or 'the model'} ({name})": mark for name, mark in found.items()}
+    checks = {name: code.pop(name) for name in list(code) if code[name] == DEBUGGING}
+    return Edits(code, dict(sorted(layers.items())), checks)
+
+
+def _outline(layer: nn.Module) -> list:
+    """A layer's kind, its settings, and the names of its own tensors."""
+    kind = "Linear" if isinstance(layer, Float8Linear | LoRALinear) else type(layer).__name__
+    settings = {
+        name: value
+        for name, value in vars(layer).items()
+        if isinstance(value, PLAIN_VALUES) and name[0] != "_" and name not in SET_BY_SPEEDUPS
+    }
+    tensors = {name for name, _ in (*layer.named_parameters("", False), *layer._buffers.items())}
+    return [kind, sorted(settings.items()), sorted(tensors - {"rope", "lora_a", "lora_b"})]
+
+
+def training_edits(uses_muon: bool) -> dict[str, str]:
+    """The edits to the lesson outside the model's layers."""
+    unused = ("book",) if uses_muon else ("book", "muon")
+    return _lesson_edits(
+        lambda stem, name: (
+            name.startswith(ONLY_FOR_TRAINING) if stem in MODEL_FILES else stem not in unused
+        )
+    )
+
+
+def _lesson_edits(is_wanted: Callable[[str, str], bool]) -> dict[str, str]:
+    found: dict[str, tuple[str, str]] = {}
+    for place in stock_table():
+        stem, _, name = place.partition(".")
+        if is_wanted(stem, name) and (mark := edit_fingerprint(lesson_part(place), place)):
+            found.setdefault(name, (stem, mark))  # a later file has only imported it
+    return {f"{name} in {stem}.py": mark for name, (stem, mark) in found.items()}
+
+
+def differences(recorded: dict[str, str], present: dict[str, str]) -> list[str]:
+    """The recorded edits that are missing now, or are not what they were."""
+    return [
+        name
+        for name, mark in recorded.items()
+        if name not in present or mark not in (BY_NAME, present[name])
+    ]
+
+
+def compare_edits(
+    recorded: dict[str, str], now: Edits, label: str, strict: bool, allow_missing: bool
+) -> str:
+    """Refuses weights whose edits are missing, or if `strict`, different. Else gives a warning."""
+    # An earlier release took an assert or a print for an edit of the model.
+    present = {name: "" for name in now.training if recorded.get(name) == BY_NAME}
+    present |= now.of_the_model
+    changed = differences(recorded, present)
+    missing = [name for name in changed if name not in present]
+    if missing or (strict and changed):
+        fault = (
+            f"{label} was trained with edits that are {'missing' if missing else 'different'} "
+            f"now: {some_parts(missing or changed)}"
+        )
+        if allow_missing:
+            return fault
+        raise UserError(
+            f"{fault}. Give the same --edit, or put the same edits back into the code: the run's "
+            f"folder has a copy in {COPIES}/. To go on all the same, add --allow-missing-edits."
+        )
+    if changed:
+        return f"{label} was trained with other versions of these edits: {some_parts(changed)}"
+    added = [name for name in present if name not in recorded]
+    return f"{label} was trained without these edits: {some_parts(added)}" if added else ""
+
+
+def some_parts(names: Iterable[str], most: int = 8) -> str:
+    listed = list(names)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if listed[most:] else "")
+
+
+def edited_sources(model: GPTModel, edit: Callable | None, edits: Edits) -> dict[str, str]:
+    """The text of each file that holds an edit, by its name. They are for people to read."""
+    functions = [getattr(edit, "func", edit)] if edit else []
+    for kind in {type(layer) for layer in model.modules()}:
+        functions += [getattr(kind, name.partition(".")[2]) for name in class_edits(kind)]
+    files = {
+        f.__code__.co_filename for f in map(inspect.unwrap, functions) if inspect.isfunction(f)
+    }
+    named = [name.split()[-1] for name in edits.training if name.endswith(".py")]
+    files |= {str(Path(faster.__file__).with_name(name)) for name in named}
+    texts = {file: "".join(linecache.getlines(file)) for file in sorted(files)}
+    return {f"{Path(file).stem.strip('<>')}.py": text for file, text in texts.items() if text}
