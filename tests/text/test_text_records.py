@@ -190,6 +190,10 @@ def test_a_row_of_data_is_not_taken_for_the_header():
         open_instructions(DataRequest(instructions=["a.csv"]), with_template(BYTES), 64)
 
 
+def test_merged_headings_above_the_header_are_left_out():
+    assert read(write("a.csv", "Post,,Votes\nid,text,up\n1,A calm sea.,4\n")) == "A calm sea."
+
+
 def test_no_other_columns_type_matters():
     far, fine = pa.array([2**31 - 1], pa.date32()), pa.array([10**18 + 1], pa.timestamp("ns"))
     turn = pa.StructArray.from_arrays([["user"], ["Rye?"], far], ["role", "content", "sent"])

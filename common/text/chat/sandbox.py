@@ -35,7 +35,8 @@ class LimitedTemplate(ImmutableSandboxedEnvironment):
             loop.iter = nodes.Filter(loop.iter, "checked", [], [], None, None)
         for assignment in list(tree.find_all(nodes.Assign)):
             assignment.node = nodes.Filter(assignment.node, "checked", [], [], None, None)
-        self._template = self.from_string(tree.set_environment(self), names)
+        tree.set_environment(self)
+        self._template = self.from_string(tree, names)
 
     def render(self, **values: object) -> str:
         self._deadline = time.thread_time() + MOST_SECONDS

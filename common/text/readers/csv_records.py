@@ -81,7 +81,10 @@ def _first_after_titles(rows: list[list[str]], named: list[int]) -> int:
     """A title ends further left than most rows do, and none of its cells names a field of text."""
     ends = [max((n for n, cell in enumerate(row, 1) if cell.strip()), default=0) for row in rows]
     usual = _commonest(ends)
-    return next((place for place, end in enumerate(ends) if end >= usual or place in named), 0)
+    first = next((place for place, end in enumerate(ends) if end >= usual or place in named), 0)
+    # A spreadsheet's merged headings leave gaps, in the row above the columns' own names.
+    is_merged = first + 1 in named and first not in named and "" in rows[first][1:]
+    return first + 1 if is_merged else first
 
 
 def _commonest(widths: list[int]) -> int:
