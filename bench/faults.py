@@ -52,7 +52,8 @@ def fault_run(kills: int, ranks: int, seed: int = 0, sharded: bool = False) -> d
             in_save += _is_saving(broken)
             (broken / f"{FILE_NAME}.partial").unlink(missing_ok=True)  # or it would count again
         run([*words, "--out", broken])
-        return _compare("SIGKILL" + ", 03" * sharded, ranks, landed, in_save, broken, unbroken)
+        fault = "SIGKILL, 03" if sharded else "SIGKILL"
+        return _compare(fault, ranks, landed, in_save, broken, unbroken)
 
 
 def other_faults() -> list[dict]:

@@ -12,30 +12,22 @@ from pathlib import Path
 from common.commands.launcher import local_launch
 from common.formats.metrics import read_metrics, read_summary
 from common.support.errors import UserError
-from common.support.table import table
+from common.support.table import table as table
 
 ROOT = Path(__file__).resolve().parents[1]
-__all__ = ["table"]
-
-ORIG, TUNED, DDP, FSDP = (
-    ROOT / "ch05_training_speed" / name
-    for name in (
-        "00_orig.py",
-        "01_opt_single_gpu.py",
-        "02_opt_multi_gpu_ddp.py",
-        "03_opt_multi_gpu_fsdp.py",
-    )
-)
+ORIG = ROOT / "ch05_training_speed" / "00_orig.py"
+TUNED = ORIG.with_name("01_opt_single_gpu.py")
+DDP = ORIG.with_name("02_opt_multi_gpu_ddp.py")
+FSDP = ORIG.with_name("03_opt_multi_gpu_fsdp.py")
 TIMING_ONLY = ("--eval-every", "0", "--eval-tokens", "1", "--no-save", "--sample-tokens", "0")
 WARM_UP_STEPS = 1  # after a first pass that is not timed at all; it allocates AdamW's state
 
 
 def command(script: Path, ranks: int = 1) -> list[str]:
     launcher = ["-m", "torch.distributed.run", *local_launch(ranks)] if ranks > 1 else []
-    installed = (ROOT / "__init__.py").exists()  # then `common` must come from the package
-    through = [str(ROOT / "scripts" / "cli.py"), "run-file"] * (
-        installed and ROOT in script.parents
-    )
+    is_installed = ROOT in script.parents and (ROOT / "__init__.py").exists()
+    # Then `common` must come from the package.
+    through = [str(ROOT / "scripts" / "cli.py"), "run-file"] if is_installed else []
     return [sys.executable, *launcher, *through, str(script)]
 
 

@@ -71,11 +71,7 @@ def race(args: Namespace, device: torch.device) -> dict:
             result = {"T": unit, "seconds": summary["train_seconds"], "steps": summary["steps"]}
             result["nats_per_byte"] = summary["bits_per_byte"] * math.log(2)
             results.append(result | {"model": summary["settings"]["model"]})
-            progress(
-                "{nats_per_byte:.4f} nats a byte after {steps} steps, {seconds:.0f} s".format(
-                    **result
-                )
-            )
+            progress(f"{result['nats_per_byte']:.4f} nats a byte after {result['steps']} steps")
     rows = [
         (
             f"{budget:g} T",

@@ -13,7 +13,7 @@ from .documents import Tally
 from .first_release import first_release_corpus
 from .request import DataRequest
 from .token_cache import Corpus, cached_tokens, tokenising_bar
-from .token_files import check_ids, find_shard, holds_tokens, why_not_tokens
+from .token_files import check_ids, find_shard, holds_tokens
 from .tokenizer import Tokenizer
 from .tokens import Shard, TokenChain, Tokens, digest, sample, share_found_in
 from .volume import training_bytes
@@ -138,9 +138,9 @@ def _read_sources(sources: list[Source], request: DataRequest, tokenizer: Tokeni
         for source in (source.fetched() for source in sources):
             if holds_tokens(source):
                 shard = find_shard(source, tokenizer.vocab_size)
-                checksum, highest = check_ids(shard, tokenizer)
+                checksum, highest, reason = check_ids(shard, tokenizer)
                 highest_id, keys = max(highest_id, highest), [checksum]
-                if reason := why_not_tokens(shard, tokenizer):
+                if reason:
                     doubts.append(f"{source.label} is unlikely to hold tokens: {reason}")
             else:
                 entry = cached_tokens(source, request, tokenizer, limit - total + 1, bar.update)

@@ -1,7 +1,6 @@
 """How release 0.1 chose, read and cached its files. Its runs need the same tokens to resume."""
 
 import hashlib
-import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
@@ -10,20 +9,19 @@ from pathlib import Path
 import numpy as np
 
 from ..support.errors import UserError
-from ..support.storage import cache_folder, cache_lock, write_text
+from ..support.storage import cache_folder
 from . import corpus
 from .corpus import Source
 from .folders import visible_files
-from .readers.json_records import starts_with_record
+from .readers.json_records import json_records, starts_with_record
 from .readers.textfile import read_blocks, without_gutenberg
 from .request import DataRequest
-from .token_cache import Corpus, content_hash, sound_record, tokenising_bar, write_tokens
+from .token_cache import Corpus, cached_record, content_hash, tokenising_bar, write_tokens
 from .tokenizer import END_OF_TEXT, Tokenizer
 from .wording import printable, some_of
 
 FORMAT_VERSION = 1  # of the token cache
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".jsonl", ".ndjson")
-MAX_JSON_LINE = 2**26
 
 
 def first_release_corpus(request: DataRequest, tokenizer: Tokenizer) -> Corpus:
@@ -33,17 +31,17 @@ def first_release_corpus(request: DataRequest, tokenizer: Tokenizer) -> Corpus:
     contents = [(hashes[source], source.path.suffixes[-2:]) for source in sources]
     key = hashlib.sha256(repr((tokenizer.fingerprint, request.encoding, contents)).encode())
     path = cache_folder(f"tokens-v{FORMAT_VERSION}") / f"{key.hexdigest()[:32]}.bin"
-    if record := sound_record(path):
+
+    def tokenise() -> dict:
+        dropped: list[int] = []
+        with tokenising_bar(sum(source.path.stat().st_size for source in sources)) as bar:
+            text = read_corpus(sources, request.encoding, bar.update, dropped.append)
+            record = write_tokens(path, text, tokenizer, hashes, enough=2**62)
+        return record | {"format_version": FORMAT_VERSION, "dropped": sum(dropped)}
+
+    record, reused = cached_record(path, tokenise)
+    if reused:
         notes.append("tokens reused from the cache")
-    else:
-        size = sum(source.path.stat().st_size for source in sources)
-        with cache_lock(path), tokenising_bar(size) as bar:
-            if not (record := sound_record(path)):
-                dropped: list[int] = []
-                text = read_corpus(sources, request.encoding, bar.update, dropped.append)
-                record = write_tokens(path, text, tokenizer, hashes, enough=2**62)
-                record |= {"format_version": FORMAT_VERSION, "dropped": sum(dropped)}
-                write_text(path.with_suffix(".json"), json.dumps(record))
     if not record["tokens"]:
         raise UserError(f"{label} is empty: it holds no text. Give --data something else.")
     if record["dropped"]:
@@ -93,29 +91,18 @@ def read_corpus(
     """`progress` is told the bytes read, `dropped` the characters of licence text left out."""
     separator = ""
     for source in sources:
-        has_text = False
-        for document in _documents(source, encoding, progress, dropped):
-            for index, block in enumerate(filter(None, document)):
+        blocks = read_blocks(source.path, source.label, encoding, progress)
+        head, has_text = next(blocks, ""), False
+        documents: Iterable[Iterable[str]] = [chain([head], blocks)]
+        if looks_like_json_lines(source.path.name, head):
+            documents = ([text] for text in json_texts(chain([head], blocks), source.label))
+        for document in documents:
+            for index, block in enumerate(filter(None, without_gutenberg(document, dropped))):
                 yield separator + block if index == 0 else block
                 separator = END_OF_TEXT
                 has_text = has_text or not block.isspace()
         if not has_text and not source.may_be_empty:
             raise UserError(f"{source.label} is empty: it holds no text. Give --data another file.")
-
-
-def _documents(
-    source: Source,
-    encoding: str | None,
-    progress: Callable[[int], object],
-    dropped: Callable[[int], object],
-) -> Iterator[Iterable[str]]:
-    blocks = read_blocks(source.path, source.label, encoding, progress)
-    head = next(blocks, "")
-    if looks_like_json_lines(source.path.name, head):
-        for text in json_texts(chain([head], blocks), source.label):
-            yield without_gutenberg([text], dropped)
-    else:
-        yield without_gutenberg(chain([head], blocks), dropped)
 
 
 def looks_like_json_lines(name: str, head: str) -> bool:
@@ -124,35 +111,11 @@ def looks_like_json_lines(name: str, head: str) -> bool:
 
 
 def json_texts(blocks: Iterable[str], label: str) -> Iterator[str]:
-    """The "text" field of each line."""
-    for number, line in enumerate(_lines(blocks, label), start=1):
-        line = line.lstrip("\ufeff")  # files joined with cat keep their byte-order marks
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line, strict=False)
-        except (ValueError, RecursionError) as error:
-            cause = f"is not valid JSON ({getattr(error, 'msg', 'nested too deeply')})"
-        else:
-            if isinstance(record, dict) and isinstance(record.get("text"), str):
-                yield record["text"].replace("\r\n", "\n").replace("\r", "\n")
-                continue
-            keys = f" (it has {list(record)[:8]})" if isinstance(record, dict) else ""
-            cause = f'has no "text" field that holds a string{keys}'
-        raise UserError(
-            f"{label}, line {number}, {cause}. "
-            'JSON Lines needs one object on each line, like {"text": "..."}.'
-        )
-
-
-def _lines(blocks: Iterable[str], label: str) -> Iterator[str]:
-    rest = ""
-    for block in blocks:
-        *lines, rest = (rest + block).split("\n")  # splitlines would also cut at U+2028
-        yield from lines
-        if len(rest) > MAX_JSON_LINE:
+    """The "text" field of each record."""
+    for number, record in enumerate(json_records(filter(None, blocks), label), start=1):
+        if not isinstance(record, dict) or not isinstance(record.get("text"), str):
             raise UserError(
-                f"{label} has a line of over {MAX_JSON_LINE:,} characters. "
-                "Put one JSON object on each line, or save that text as a .txt file."
+                f'{label}, record {number}, has no "text" field that holds a string. '
+                'JSON Lines needs one object on each line, like {"text": "..."}.'
             )
-    yield rest
+        yield record["text"].replace("\r\n", "\n").replace("\r", "\n")

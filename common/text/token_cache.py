@@ -21,6 +21,7 @@ from ..support.storage import atomic_write, cache_folder, cache_lock, cache_root
 from .corpus import Source
 from .documents import Block, Tally, read_text
 from .folders import MAYBE_RECORDS
+from .readers.compression import unpacked
 from .readers.textfile import format_suffix
 from .request import DataRequest
 from .tokenizer import END_OF_TEXT, Tokenizer
@@ -69,20 +70,50 @@ def cached_tokens(
         reading += (3 if suffix == ".json" else request.reader,)  # version 4 changed only CSV
     key = hashlib.sha256(ascii((tokenizer.fingerprint, reading, content)).encode()).hexdigest()
     path = cache_folder(f"tokens-v{FORMAT_VERSION}") / f"{key[:32]}.bin"
-    entry = _read_entry(path, source, enough)
-    if not entry:
-        with cache_lock(path):
-            entry = _read_entry(path, source, enough)  # another process may have built it
-            if not entry:
-                tally = Tally()
-                text = read_text(source, request, tally, progress)
-                record = write_tokens(path, text, tokenizer, {source: content}, enough)
-                record |= {"format_version": FORMAT_VERSION, "tally": asdict(tally)}
-                with atomic_write(path.with_suffix(".json"), sync=False) as file:
-                    file.write(json.dumps(record).encode())
-                return _entry(path, source, record, reused=False)
-    progress(source.path.stat().st_size)
-    return entry
+
+    def tokenise() -> dict:
+        tally = Tally()
+        text = read_text(source, request, tally, progress)
+        record = write_tokens(path, text, tokenizer, {source: content}, enough)
+        return record | {"format_version": FORMAT_VERSION, "tally": asdict(tally)}
+
+    def serves(record: dict) -> bool:
+        tally = Tally(**record["tally"])
+        # What a folder may skip is refused when it is named, and reading it says why.
+        is_skipped = tally.not_data and not source.may_lack_text
+        is_empty = not tally.has_text and not source.may_be_empty
+        return (record["whole"] or record["tokens"] > enough) and not is_skipped and not is_empty
+
+    record, reused = cached_record(path, tokenise, serves)
+    if reused:
+        progress(source.path.stat().st_size)
+    shard = Shard(path, source.label, record["tokens"], dtype=record["dtype"])
+    return Entry(path.stem, shard, record["sha256"], Tally(**record["tally"]), reused)
+
+
+def cached_record(
+    path: Path, tokenise: Callable[[], dict], serves: Callable[[dict], bool] = bool
+) -> tuple[dict, bool]:
+    """What the cache says about a file of tokens, and whether the file was there already."""
+    if record := _sound_record(path, serves):
+        return record, True
+    with cache_lock(path):
+        if record := _sound_record(path, serves):  # another process has just built it
+            return record, True
+        record = tokenise()
+        with atomic_write(path.with_suffix(".json"), sync=False) as file:
+            file.write(json.dumps(record).encode())
+    return record, False
+
+
+def _sound_record(path: Path, serves: Callable[[dict], bool]) -> dict | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):  # missing or damaged: build it again
+        record = json.loads(path.with_suffix(".json").read_bytes())
+        width = np.dtype(record.setdefault("dtype", "<u2")).itemsize
+        has_size = path.stat().st_size == width * record["tokens"]
+        if has_size and serves(record) and content_hash(path, str(path)) == record["sha256"]:
+            return record
+    return None
 
 
 def tokenising_bar(size: int) -> tqdm:
@@ -130,34 +161,6 @@ def _tokens_of(blocks: Iterable[Block], tokenizer: Tokenizer, label: str) -> Ite
             ids = np.array(row if is_parted else [end, *row])
             yield checked_ids(ids, tokenizer.vocab_size, label)
             last = row[-1]
-
-
-def sound_record(path: Path) -> dict | None:
-    """What the cache says about a file of tokens, if the file still fits it."""
-    with suppress(OSError, ValueError, KeyError, TypeError):  # missing or damaged: build it again
-        record = json.loads(path.with_suffix(".json").read_bytes())
-        width = np.dtype(record.setdefault("dtype", "<u2")).itemsize
-        has_size = path.stat().st_size == width * record["tokens"]
-        if has_size and content_hash(path, str(path)) == record["sha256"]:
-            return record
-    return None
-
-
-def _read_entry(path: Path, source: Source, enough: int) -> Entry | None:
-    record = sound_record(path)
-    with suppress(KeyError, TypeError):
-        if record and (record["whole"] or record["tokens"] > enough):
-            entry = _entry(path, source, record, reused=True)
-            # What a folder may skip is refused when it is named, and reading it says why.
-            is_skipped = entry.tally.not_data and not source.may_lack_text
-            is_empty = not entry.tally.has_text and not source.may_be_empty
-            return None if is_skipped or is_empty else entry
-    return None
-
-
-def _entry(path: Path, source: Source, record: dict, reused: bool) -> Entry:
-    shard = Shard(path, source.label, record["tokens"], dtype=record["dtype"])
-    return Entry(path.stem, shard, record["sha256"], Tally(**record["tally"]), reused)
 
 
 def encode_stream(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
@@ -216,29 +219,18 @@ def _cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, str]:
 
 def content_hash(path: Path, label: str) -> str:
     """A large file's hash is remembered for as long as the file system shows it untouched."""
-    try:
+    with unpacked(path, label) as (file, _):
         stat = path.stat()
         # A file changed just now could change again within one tick of its timestamp.
-        if stat.st_size < LARGE_FILE_BYTES or time.time() - stat.st_ctime < 3:
-            return _hash_file(path)
+        is_settled = stat.st_size >= LARGE_FILE_BYTES and time.time() - stat.st_ctime >= 3
         stamp = (path.resolve(), stat.st_ino, stat.st_size, stat.st_mtime, stat.st_ctime)
         memo = cache_root() / "hashes" / hashlib.sha256(repr(stamp).encode()).hexdigest()
-        with suppress(UserError):  # a read-only cache cannot remember
-            if not memo.exists():
-                with cache_lock(cache_folder("hashes") / memo.name):
-                    if not memo.exists():
-                        write_text(memo, _hash_file(path))
+        if is_settled and memo.exists():
             return memo.read_text(encoding="ascii", errors="replace")
-        return _hash_file(path)
-    except OSError as error:
-        raise UserError(
-            f"Cannot read {label}: {error.strerror}. Check the file and its permissions."
-        ) from None
-
-
-def _hash_file(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
+        digest = hashlib.sha256()
         while block := file.read(2**20):
             digest.update(block)
+    if is_settled:
+        with suppress(UserError), cache_lock(cache_folder("hashes") / memo.name):
+            write_text(memo, digest.hexdigest())  # a read-only cache cannot remember
     return digest.hexdigest()

@@ -46,8 +46,8 @@ def find_shard(source: Source, vocab_size: int = MAX_VOCAB_SIZE) -> Shard:
     return Shard(path, label, size // width, dtype=f"<u{width}")
 
 
-def check_ids(shard: Shard, tokenizer: Tokenizer) -> tuple[str, int]:
-    """Judge by a sample. Gives its digest and its highest id."""
+def check_ids(shard: Shard, tokenizer: Tokenizer) -> tuple[str, int, str]:
+    """Judge by a sample. Gives its digest, its highest id, and any doubt that these are ids."""
     ids = sample(TokenChain([shard], tokenizer.vocab_size), CHECKED_WINDOWS)
     highest = int(ids.max(initial=0))
     never_merged = highest < 256 < np.count_nonzero(ids) and bool(tokenizer.merges)
@@ -60,12 +60,11 @@ def check_ids(shard: Shard, tokenizer: Tokenizer) -> tuple[str, int]:
             "those of single characters. Give --data the source text, or give the number of "
             "different ids in --vocab-size."
         )
-    return f"{shard.count}:{digest(ids)}", highest
+    return f"{shard.count}:{digest(ids)}", highest, _why_not_tokens(ids, shard)
 
 
-def why_not_tokens(shard: Shard, tokenizer: Tokenizer) -> str:
+def _why_not_tokens(ids: np.ndarray, shard: Shard) -> str:
     """Any bytes can be read as ids. This says what they look like instead, if anything."""
-    ids = sample(TokenChain([shard], tokenizer.vocab_size), CHECKED_WINDOWS)
     if len(ids) < 256:
         return ""
     if (counts := np.bincount(ids)).max() > 0.9 * len(ids):

@@ -36,7 +36,8 @@ def unpacked(path: Path, label: str) -> Iterator[tuple[Any, Any]]:
     try:
         with path.open("rb") as file:
             kind = compression_of(file.peek(10)[:10])
-            yield file, _decompressor(kind, file) if kind else file
+            stream = _decompressor(kind, file) if kind else file
+            yield file, stream  # the name keeps it alive: pyarrow's closes the file when it goes
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         if isinstance(error, OSError) and error.strerror:
             raise UserError(
@@ -49,17 +50,5 @@ def _decompressor(kind: str, file: Any) -> Any:
     if kind == "zstd":  # unlike zstandard's reader, this one notices a file that is cut short
         import pyarrow as pa
 
-        return pa.CompressedInputStream(pa.PythonFile(_Borrowed(file), "r"), "zstd")
+        return pa.CompressedInputStream(file, "zstd")
     return {"gzip": gzip, "xz": lzma, "bzip2": bz2}[kind].open(file)
-
-
-class _Borrowed:
-    """pyarrow closes the file that it reads, which the caller may still want."""
-
-    closed = False
-
-    def __init__(self, file: Any) -> None:
-        self.read = file.read
-
-    def close(self) -> None:
-        self.closed = True

@@ -23,7 +23,7 @@ def starts_with_record(head: str) -> bool:
 
 
 def json_records(blocks: Iterator[str], label: str, refuse_table: bool = False) -> Iterator[object]:
-    for number, value in enumerate(_top_values(blocks, label)):
+    for number, value in enumerate(_values(blocks, label)):
         is_checked = refuse_table and number == 0 and isinstance(value, dict)
         if is_checked and (_split_rows(value) or _keyed_rows(value, set(), is_whole_file=False)):
             raise UserError(
@@ -37,7 +37,7 @@ def json_records(blocks: Iterator[str], label: str, refuse_table: bool = False) 
 def json_table(blocks: Iterator[str], label: str, wanted: Sequence[str]) -> Iterator[object]:
     """As json_records, and also the layouts in which pandas and datasets save a whole table."""
     names = {fields.folded(name) for name in wanted or (*fields.TEXT_NAMES, *fields.ID_NAMES)}
-    values = _top_values(blocks, label)
+    values = _values(blocks, label)
     head = list(islice(values, 2))
     if head and isinstance(head[0], list):
         yield from _array_rows(chain(head, values), names, bool(wanted))
@@ -116,15 +116,11 @@ def _named(keys: Iterable[object], names: set[str]) -> bool:
     return any(fields.folded(key) in names for key in keys)
 
 
-def _top_values(blocks: Iterator[str], label: str) -> Iterator[Any]:
-    head = next(blocks, "")
-    return _values(chain([head], blocks), label, bool(CONVERSATION_LINES.match(head)))
-
-
-def _values(blocks: Iterator[str], label: str, arrays_are_records: bool) -> Iterator[object]:
+def _values(blocks: Iterator[str], label: str) -> Iterator[Any]:
     """Each value at the top or in an array there. json's own decoder forgives NaN and raw tabs."""
     decode = json.JSONDecoder(strict=False).raw_decode
-    text, place, lines_before, in_array, ended = "", 0, 0, False, False
+    text, place, lines_before, in_array, ended = next(blocks, ""), 0, 0, False, False
+    arrays_are_records = CONVERSATION_LINES.match(text)
 
     def here() -> str:
         return f"{label}, line {lines_before + text.count(chr(10), 0, place) + 1:,},"
