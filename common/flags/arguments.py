@@ -54,6 +54,10 @@ def non_negative(text: str) -> float:
     return real(lambda value: value >= 0, "0 or more")(text)
 
 
+def fraction(text: str) -> float:
+    return real(lambda value: 0 < value <= 1, "above 0 and at most 1")(text)
+
+
 def path(text: str) -> Path:
     try:
         return Path(text).expanduser()
@@ -99,10 +103,9 @@ def add_sampling_options(parser: Parser, max_new_tokens: int, temperature: float
         help="higher values give more varied text. 0 always takes the likeliest token",
     )
     add("--top-k", type=whole(1), help="draw from the k likeliest tokens (default: all)")
-    share = real(lambda p: 0 < p <= 1, "above 0 and at most 1")
     add(
         "--top-p",
-        type=share,
+        type=fraction,
         default=1.0,
         help="draw from the likeliest tokens whose probabilities add up to this",
     )

@@ -4,14 +4,14 @@ To add a flag, add a field. The command line, config files, the Python API, conf
 --resume all take it from here, and your code reads it as `options.its_name`.
 """
 
-from argparse import BooleanOptionalAction
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..config import PRESETS, RECIPES
-from .arguments import non_negative, path, positive, real, whole
+from .arguments import fraction, non_negative, path, positive, real, whole
 
 
 class Loop(NamedTuple):
@@ -28,12 +28,7 @@ LOOPS = {
     "ddp": Loop(distributed=True),  # 02
     "fsdp": Loop(distributed=True, sharded=True),  # 03
 }
-EVERY_SCRIPT = tuple(LOOPS)
-OPTIMISED, DISTRIBUTED = EVERY_SCRIPT[1:], EVERY_SCRIPT[2:]
-MODEL, TRAINING, SPEED = "model", "training", "speed-ups (none changes the mathematics)"
-OUTPUT, RANKS = "output", "several ranks"
-ON_OR_OFF: dict = {"action": BooleanOptionalAction}  # it has a --no- form
-SWITCH: dict = {"action": "store_true", "default": False}
+SPEED = "speed-ups (none changes the mathematics)"
 TEMPLATES = ("alpaca", "plain")  # text/chat/template.py spells them out
 LENGTH = real(lambda value: 0 < value <= 1e6, "above 0 and at most a million")
 SHARE = real(lambda value: 0 <= value <= 1, "from 0 to 1")
@@ -41,24 +36,25 @@ RATE = real(lambda value: 0 <= value < 1, "at least 0 and below 1")
 
 
 def declare(
-    group: str,
-    help: str,
-    scripts: Sequence[str] = EVERY_SCRIPT,
-    default: Any = None,
-    recorded: bool = True,
-    **for_argparse: Any,
+    group: str, help: str, needs: str = "", default: Any = None, recorded: bool = True, **more: Any
 ) -> Any:
-    """A flag is `recorded` in config.toml, and kept on resume, unless it concerns only one call."""
-    about = {"group": group, "scripts": scripts, "recorded": recorded}
-    return field(default=default, metadata=about | {"argparse": for_argparse | {"help": help}})
+    """A flag that `needs` a field of Loop is offered only by the scripts that have it. A flag is
+    `recorded` in config.toml, and kept on resume, unless it concerns only one call.
+
+    `more` goes to argparse. A `bool` field is a switch, and a `bool | None` also has a --no- form.
+    """
+    about = {"group": group, "needs": needs, "recorded": recorded}
+    return field(default=default, metadata=about | {"argparse": more | {"help": help}})
 
 
-def speedup(help: str) -> Any:
-    return declare(SPEED, help, OPTIMISED, **ON_OR_OFF)
-
-
-def output(help: str, **for_argparse: Any) -> Any:
-    return declare(OUTPUT, help, recorded=False, **for_argparse)
+model = partial(declare, "model")
+training = partial(declare, "training")
+of_the_recipe = partial(declare, "training", needs="optimised")
+speedup = partial(declare, SPEED, needs="optimised")
+output = partial(declare, "output")
+this_call = partial(declare, "output", recorded=False)
+switch = partial(this_call, default=False)
+several_ranks = partial(declare, "several ranks", needs="distributed", recorded=False)
 
 
 @dataclass(frozen=True)
@@ -79,83 +75,65 @@ class Options:
     device: str = "auto"
     precision: str | None = None
 
-    preset: str | None = declare(
-        MODEL,
+    preset: str | None = model(
         "a named model size (default: one that suits the text and the device)",
         type=str.lower,
         choices=PRESETS,
     )
-    n_layers: int | None = declare(
-        MODEL, "the number of transformer blocks (default: the preset's)", type=whole(1, 1000)
+    n_layers: int | None = model(
+        "the number of transformer blocks (default: the preset's)", type=whole(1, 1000)
     )
-    emb_dim: int | None = declare(
-        MODEL, "the model's width (default: the preset's)", type=whole(1, 2**16)
-    )
-    n_heads: int | None = declare(
-        MODEL,
+    emb_dim: int | None = model("the model's width (default: the preset's)", type=whole(1, 2**16))
+    n_heads: int | None = model(
         "the number of attention heads. A .pth file does not record it, so it may need this too",
         type=whole(1),
     )
-    tie_head: bool | None = declare(
-        MODEL, "use one matrix as both the embedding and the output layer", **ON_OR_OFF
-    )
-    arch: str | None = declare(
-        MODEL,
+    tie_head: bool | None = model("use one matrix as both the embedding and the output layer")
+    arch: str | None = model(
         "the book's blocks or Qwen3's (default: gpt2, but qwen3 in the modern recipe)",
-        OPTIMISED,
+        needs="optimised",
         choices=("gpt2", "qwen3"),
     )
-    context_length: int | None = declare(
-        MODEL, "the number of tokens in a sequence (default: the preset's)", type=whole(1, 2**20)
+    context_length: int | None = model(
+        "the number of tokens in a sequence (default: the preset's)", type=whole(1, 2**20)
     )
-    init_from: str | None = declare(
-        MODEL,
+    init_from: str | None = model(
         "fine-tune this model: a run folder, gpt2, a Hugging Face id or folder, or a .pth file",
         metavar="MODEL",
     )
-    lora: int | None = declare(
-        MODEL,
+    lora: int | None = model(
         "freeze the model of --init-from, and train LoRA adapters of this rank",
-        OPTIMISED,
+        needs="optimised",
         type=whole(1, 4096),
         metavar="RANK",
     )
-    template: str | None = declare(
-        MODEL,
+    template: str | None = model(
         "the chat template for --instructions (default: the model's own, else plain)",
         choices=TEMPLATES,
     )
-    edit: Path | Callable | None = declare(
-        MODEL, "a Python file whose edit(model) changes the model", type=path, metavar="FILE"
+    edit: Path | Callable | None = model(
+        "a Python file whose edit(model) changes the model", type=path, metavar="FILE"
     )
-    tokenizer: str | None = declare(
-        MODEL, "gpt2, bytes or a folder (default: gpt2, or the model's)"
-    )
-    vocab_size: int | None = declare(
-        MODEL,
+    tokenizer: str | None = model("gpt2, bytes or a folder (default: gpt2, or the model's)")
+    vocab_size: int | None = model(
         "learn a tokenizer of this size from the text. For files of token ids, the number of ids",
         type=whole(2),
     )
 
-    config: str | None = declare(
-        TRAINING,
+    config: str | None = training(
         "read flags from this TOML file. The command line overrules it",
         recorded=False,
         metavar="FILE",
     )
-    steps: int | None = declare(
-        TRAINING,
+    steps: int | None = training(
         "the number of optimizer steps (default: the preset's, or fewer on a short text)",
         type=whole(1),
     )
-    epochs: float | None = declare(
-        TRAINING, "the number of passes over the text, in place of --steps", type=LENGTH
+    epochs: float | None = training(
+        "the number of passes over the text, in place of --steps", type=LENGTH
     )
-    minutes: float | None = declare(
-        TRAINING, "train for this long, in place of --steps", type=LENGTH
-    )
-    pace: Sequence[int] | None = declare(
-        TRAINING,
+    minutes: float | None = training("train for this long, in place of --steps", type=LENGTH)
+    pace: Sequence[int] | None = training(
         "you need not give this. A run of --minutes records here how it spread its learning "
         "rate's decay over the steps, so that its config.toml repeats it exactly",
         type=whole(1),
@@ -163,89 +141,61 @@ class Options:
         action="extend",
         metavar="STEP",
     )
-    dry_run: bool = declare(
-        TRAINING,
+    dry_run: bool = training(
         "take one step, evaluate and save, to see that everything works",
+        default=False,
         recorded=False,
-        **SWITCH,
     )
-    batch_size: int | None = declare(
-        TRAINING, "the number of sequences in a step, over all devices", type=whole(1, 2**20)
+    batch_size: int | None = training(
+        "the number of sequences in a step, over all devices", type=whole(1, 2**20)
     )
-    batch_tokens: int | None = declare(
-        TRAINING, "the number of tokens in a step, in place of --batch-size", type=whole(1, 2**30)
+    batch_tokens: int | None = training(
+        "the number of tokens in a step, in place of --batch-size", type=whole(1, 2**30)
     )
-    micro_batch_size: int | None = declare(
-        TRAINING,
+    micro_batch_size: int | None = training(
         "the number of sequences in one forward pass (default: as many as fit in memory)",
         type=whole(1),
     )
-    lr: float | None = declare(TRAINING, "learning rate (default: the recipe's)", type=positive)
-    dropout: float | None = declare(TRAINING, "dropout rate (default: the recipe's)", type=RATE)
-    seed: int | None = declare(
-        TRAINING,
+    lr: float | None = training("learning rate (default: the recipe's)", type=positive)
+    dropout: float | None = training("dropout rate (default: the recipe's)", type=RATE)
+    seed: int | None = training(
         "the seed of the first weights, the batches and dropout (default: 123)",
         type=whole(0, 2**32 - 1),
     )
-    target_loss: float | None = declare(
-        TRAINING, "stop once the validation loss is this low", type=positive
-    )
-    recipe: str | None = declare(
-        TRAINING,
+    target_loss: float | None = training("stop once the validation loss is this low", type=positive)
+    recipe: str | None = of_the_recipe(
         "defaults for the other flags. modern learns the most in a given time (default: tuned)",
-        OPTIMISED,
         choices=RECIPES,
     )
-    optimizer: str | None = declare(
-        TRAINING,
-        "the optimizer of the blocks' matrices (default: the recipe's)",
-        OPTIMISED,
-        choices=("adamw", "muon"),
+    optimizer: str | None = of_the_recipe(
+        "the optimizer of the blocks' matrices (default: the recipe's)", choices=("adamw", "muon")
     )
-    schedule: str | None = declare(
-        TRAINING,
+    schedule: str | None = of_the_recipe(
         "how the learning rate falls after the warm-up (default: the recipe's)",
-        OPTIMISED,
         choices=("cosine", "linear", "constant"),
     )
-    final_lr_share: float | None = declare(
-        TRAINING,
-        "the last learning rate, as a share of --lr (default: the recipe's)",
-        OPTIMISED,
-        type=SHARE,
+    final_lr_share: float | None = of_the_recipe(
+        "the last learning rate, as a share of --lr (default: the recipe's)", type=SHARE
     )
-    warmup_steps: int | None = declare(
-        TRAINING,
+    warmup_steps: int | None = of_the_recipe(
         "the steps over which the learning rate rises (default: a twentieth of the run)",
-        OPTIMISED,
         type=whole(0),
     )
-    weight_decay: float | None = declare(
-        TRAINING,
-        "how hard weights are pulled towards zero (default: the recipe's)",
-        OPTIMISED,
-        type=non_negative,
+    weight_decay: float | None = of_the_recipe(
+        "how hard weights are pulled towards zero (default: the recipe's)", type=non_negative
     )
-    clip: float | None = declare(
-        TRAINING,
+    clip: float | None = of_the_recipe(
         "shrink any gradient whose norm is larger than this. 0 means no limit (default: 1)",
-        OPTIMISED,
         type=non_negative,
     )
-    shift_windows: bool | None = declare(
-        TRAINING, "cut the text at a new offset in each epoch", OPTIMISED, **ON_OR_OFF
+    shift_windows: bool | None = of_the_recipe("cut the text at a new offset in each epoch")
+    share_spelling: bool | None = of_the_recipe(
+        "let tokens that are spelt alike learn from each other"
     )
-    share_spelling: bool | None = declare(
-        TRAINING, "let tokens that are spelt alike learn from each other", OPTIMISED, **ON_OR_OFF
-    )
-    average_weights: bool | None = declare(
-        TRAINING, "end with a running average of the weights", OPTIMISED, **ON_OR_OFF
-    )
-    soften: float | None = declare(
-        TRAINING,
+    average_weights: bool | None = of_the_recipe("end with a running average of the weights")
+    soften: float | None = of_the_recipe(
         "multiply the finished model's logits by this (default: the recipe's, or 1)",
-        OPTIMISED,
-        type=real(lambda value: 0 < value <= 1, "above 0 and at most 1"),
+        type=fraction,
         metavar="FACTOR",
     )
 
@@ -292,48 +242,46 @@ class Options:
         "forms (default: on)"
     )
 
-    out: Path | None = output("the run folder (default: new, in runs/)", type=path, metavar="DIR")
-    resume: bool = output("continue the run in --out, or start it if there is none yet", **SWITCH)
-    force: bool = output("go on even if that replaces weights that another run needs", **SWITCH)
-    allow_missing_edits: bool = output(
-        "load weights even if the edits that they were trained with are missing", **SWITCH
+    out: Path | None = this_call(
+        "the run folder (default: new, in runs/)", type=path, metavar="DIR"
     )
-    eval_every: int | None = declare(
-        OUTPUT,
+    resume: bool = switch("continue the run in --out, or start it if there is none yet")
+    force: bool = switch("go on even if that replaces weights that another run needs")
+    allow_missing_edits: bool = switch(
+        "load weights even if the edits that they were trained with are missing"
+    )
+    eval_every: int | None = output(
         "the steps between evaluations. 0 means only at the end (default: a fifth of the run)",
         type=whole(0),
     )
-    eval_tokens: int | None = declare(
-        OUTPUT, "the most validation tokens to score. 0 means all (default: 65536)", type=whole(0)
+    eval_tokens: int | None = output(
+        "the most validation tokens to score. 0 means all (default: 65536)", type=whole(0)
     )
-    task: str | None = declare(
-        OUTPUT, "also score this task at each evaluation", choices=("lambada", "hellaswag")
+    task: str | None = output(
+        "also score this task at each evaluation", choices=("lambada", "hellaswag")
     )
-    task_data: str | None = declare(
-        OUTPUT, "a file of that task's examples (default: download them)", metavar="FILE"
+    task_data: str | None = output(
+        "a file of that task's examples (default: download them)", metavar="FILE"
     )
-    save_every: int | None = declare(
-        OUTPUT,
+    save_every: int | None = output(
         "the steps between checkpoints. 0 means only at the end (default: every five minutes)",
         type=whole(0),
     )
-    keep_every: int | None = declare(
-        OUTPUT, "also keep the weights after every so many steps, as step-N.pt", type=whole(0)
+    keep_every: int | None = output(
+        "also keep the weights after every so many steps, as step-N.pt", type=whole(0)
     )
-    no_save: bool = output("write no checkpoint, as for a timing run", **SWITCH)
-    prompt: str = output(
+    no_save: bool = switch("write no checkpoint, as for a timing run")
+    prompt: str = this_call(
         "the start of the sample that is printed at the end", default="Every effort moves you"
     )
-    sample_tokens: int = output(
+    sample_tokens: int = this_call(
         "the length of that sample, or of each sample answer", type=whole(0), default=40
     )
-    profile: bool = output(
-        "profile a few steps, and list the operators that took longest", **SWITCH
-    )
-    tensorboard: bool = output("also log to DIR/tensorboard", **SWITCH)
-    wandb: bool = output("also log to Weights & Biases", **SWITCH)
-    rank_timeout: float = declare(
-        RANKS, "seconds to wait for another rank", DISTRIBUTED, 600, recorded=False, type=positive
+    profile: bool = switch("profile a few steps, and list the operators that took longest")
+    tensorboard: bool = switch("also log to DIR/tensorboard")
+    wandb: bool = switch("also log to Weights & Biases")
+    rank_timeout: float = several_ranks(
+        "seconds to wait for another rank", default=600, type=positive
     )
 
     @property

@@ -1,8 +1,9 @@
 """From a command line, and any config file that it names, to Options."""
 
-from argparse import Namespace
+from argparse import BooleanOptionalAction, Namespace
 from collections.abc import Sequence
 from dataclasses import fields
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ DESCRIPTIONS = {
     "ddp": "Train a GPT on several devices, one process each.",
     "fsdp": "Train a GPT on several devices, each holding a share of the model.",
 }
+SWITCHES: dict = {bool: {"action": "store_true"}, bool | None: {"action": BooleanOptionalAction}}
 SHAPE = ("n_layers", "emb_dim", "tie_head", "arch")
 # Flags that say one thing in different ways. Giving one overrules a file's value for the others.
 RIVALS = (
@@ -55,11 +57,11 @@ def build_parser(script: str, prog: str | None = None) -> Parser:
     parser = Parser(DESCRIPTIONS[script], prog)
     add_data_options(parser)
     add_device_options(parser, PRECISIONS if LOOPS[script].optimised else ("auto", "fp32"))
-    declared = [f for f in fields(Options) if script in f.metadata.get("scripts", ())]
-    for title in dict.fromkeys(f.metadata["group"] for f in declared):
-        group = parser.add_argument_group(title)
-        for f in (f for f in declared if f.metadata["group"] == title):
-            group.add_argument(flag(f.name), default=f.default, **f.metadata["argparse"])
+    group = cache(parser.add_argument_group)  # one for each title
+    for f in fields(Options):
+        if f.metadata and getattr(LOOPS[script], f.metadata["needs"], True):
+            how = {"default": f.default} | SWITCHES.get(f.type, {}) | f.metadata["argparse"]
+            group(f.metadata["group"]).add_argument(flag(f.name), **how)
     return parser
 
 
