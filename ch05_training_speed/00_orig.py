@@ -34,10 +34,10 @@ def train(options: session.Options, world: World) -> Path:
     optimizer = torch.optim.AdamW(model.parameters(), lr=cfg.lr, weight_decay=cfg.weight_decay)
 
     with session.Run(plan, model, optimizer) as run:
-        cfg = run.cfg = session.warm_up(run, model)  # tries a pass; returns settings that work
-        data.micro_batch_size = cfg.micro_batch_size  # smaller, if memory ran out
+        cfg = session.warm_up(run, model)  # a trial pass finds the settings that work here
+        data.micro_batch_size = cfg.micro_batch_size  # smaller than planned, if memory ran out
         for step in run.steps():
-            cfg = run.cfg = session.keep_to_minutes(run)  # --minutes may change cfg.steps
+            cfg = session.keep_to_minutes(run)  # under --minutes, cfg.steps follows the clock
             torch.manual_seed(cfg.dropout_seed(step, world.rank))
 
             # One pass if the batch fits in memory. If not, its parts' gradients add up.

@@ -74,12 +74,10 @@ def train(options: session.Options, world: World) -> Path:
     forward = torch.compile(wrapped, dynamic=False) if on.compile else wrapped
 
     with session.Run(plan, model, optimizer, scaler) as run:
-        cfg = run.cfg = session.warm_up(run, forward)  # tries a pass; returns settings that work
-        data.micro_batch_size = cfg.micro_batch_size  # smaller, if memory ran out
-        if on.compile and not cfg.speedups.compile:  # the compiler failed on this model
-            torch.compiler.set_stance("force_eager")
+        cfg = session.warm_up(run, forward)  # a trial pass finds the settings that work here
+        data.micro_batch_size = cfg.micro_batch_size  # smaller than planned, if memory ran out
         for step in run.steps():
-            cfg = run.cfg = session.keep_to_minutes(run)  # --minutes may change cfg.steps
+            cfg = session.keep_to_minutes(run)  # under --minutes, cfg.steps follows the clock
             torch.manual_seed(cfg.dropout_seed(step, world.rank))
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate(step, cfg)

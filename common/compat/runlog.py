@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from ..config import RunConfig
 from ..run.pace import keep_to_minutes
 from ..run.runlog import Run
@@ -16,8 +14,7 @@ def apply_decisions(run: Run, forward: Callable) -> None:
     held, steps, end_step = run.cfg, run.steps, run.end_step
 
     def apply(cfg: RunConfig) -> None:
-        run.cfg = cfg
-        vars(held).update(vars(cfg))  # before 0.4, a script kept the object that it began with
+        vars(held).update(vars(run.record(cfg)))  # before 0.4, a script kept its first cfg
 
     def paced_steps() -> Iterator[int]:
         for step in steps():
@@ -34,9 +31,6 @@ def apply_decisions(run: Run, forward: Callable) -> None:
             )
         end_step(*results, **named)
 
-    cfg = warm_up(run, forward)
-    run.plan.data.micro_batch_size = cfg.micro_batch_size
-    if held.speedups.compile and not cfg.speedups.compile:
-        torch.compiler.set_stance("force_eager")
-    apply(cfg)
+    apply(warm_up(run, forward))
+    run.plan.data.micro_batch_size = run.cfg.micro_batch_size
     vars(run).update(steps=paced_steps, end_step=end_step_and_check_tricks)

@@ -136,7 +136,7 @@ def design_run(
         rate = machine.flops_per_second(model, world) or CPU_FLOPS_PER_SECOND
         cfg, _ = fill_minutes(cfg, options, dataset, flops / rate)
     elif saved:
-        resume.check_not_past(options, cfg.steps, saved)
+        resume.check_not_past(options, cfg.steps, saved.step)
 
     timed = {}
     if options.loop.optimised and machine.device is not None:

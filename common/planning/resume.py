@@ -162,9 +162,9 @@ def check_same_data(options: Options, saved: Checkpoint, dataset: Dataset) -> No
         )
 
 
-def check_not_past(options: Options, steps: int, saved: Checkpoint) -> None:
-    if steps < saved.step:
+def check_not_past(options: Options, steps: int, steps_done: int) -> None:
+    if steps < steps_done:
         raise UserError(
-            f"{options.out} is already at step {saved.step}, past --steps {steps}. "
+            f"{options.out} is already at step {steps_done}, past --steps {steps}. "
             "Give more steps to extend it."
         )

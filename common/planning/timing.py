@@ -4,7 +4,7 @@ import copy
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -74,6 +74,12 @@ class Machine:
         )
 
 
+def trial_pass(forward: Callable, inputs: Tensor, targets: Tensor, precision: Precision) -> None:
+    with precision.autocast():
+        loss = forward(inputs, targets)
+    loss.backward()
+
+
 def seconds_per_call(work: Callable[[], object], seconds: float, world: World) -> float:
     """Repeat `work` for about so many seconds. All ranks make the same calls, and agree."""
 
@@ -120,7 +126,8 @@ def _time_a_shape(cfg: ModelConfig, precision: Precision, device: torch.device) 
         sequences, seconds = 1, 0.0
         while seconds < 0.1 and (best is None or sequences * cfg.context_length <= BUSY_TOKENS):
             tokens = torch.randint(cfg.vocab_size, (sequences, cfg.context_length)).to(device)
-            seconds = min(_seconds_of_a_pass(model, tokens, precision) for _ in range(3))
+            work = partial(trial_pass, model, tokens, tokens, precision)
+            seconds = min(seconds_per_call(work, 0, World(device)) for _ in range(3))
             best = tokens.numel() * flops_per_token(cfg, cfg.context_length) / seconds
             sequences *= 4
     except RuntimeError as error:
@@ -131,11 +138,3 @@ def _time_a_shape(cfg: ModelConfig, precision: Precision, device: torch.device) 
                 file=sys.stderr,
             )
     return best
-
-
-def _seconds_of_a_pass(model: torch.nn.Module, tokens: Tensor, precision: Precision) -> float:
-    start = now(tokens.device)
-    with precision.autocast():
-        loss = model(tokens, tokens)
-    loss.backward()
-    return now(tokens.device) - start

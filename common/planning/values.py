@@ -57,10 +57,6 @@ class Plan:
     steps_are_a_guess: bool = False  # under --minutes, until the warm-up has timed the model
 
     @property
-    def execution(self) -> "Plan":
-        return self
-
-    @property
     def tokenizer(self) -> Tokenizer:
         return self.start.tokenizer
 

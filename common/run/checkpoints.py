@@ -15,10 +15,12 @@ from ..formats.checkpoint import (
     load_checkpoint,
     save_checkpoint,
 )
+from ..measure.timing import Clock
 from ..model import STOCK_WEIGHT, GPTModel, State
 from ..planning.values import Plan
 from ..support.errors import UserError
 from ..support.shards import is_sharded, shard_like
+from .evaluation import whole_model
 
 DIVERGED = "diverged.pt"
 DAMAGED = "checkpoint-damaged.pt"
@@ -35,10 +37,11 @@ class Checkpoints:
         optimizer: torch.optim.Optimizer,
         scaler: torch.amp.GradScaler | None,
         edits: Edits,
+        clock: Clock,
     ) -> None:
         self.plan, self.world, self.path = plan, plan.world, plan.folder.path
         self.model, self.optimizer, self.scaler = model, optimizer, scaler
-        self.edits, self.warning = edits, ""
+        self.edits, self.clock, self.warning = edits, clock, ""
         self._replaced = DAMAGED if plan.start.from_previous else PREVIOUS
         found = self._earlier_best() if self.world.is_main and (self.path / BEST).exists() else None
         self.best: tuple[float, int] | None = self.world.gather(found)[0]  # best.pt's loss and step
@@ -60,38 +63,29 @@ class Checkpoints:
         return None
 
     def restore(self, saved: Checkpoint) -> None:
-        # The groups' settings, such as `fused`, are this run's: it may be on another device.
         names = {parameter: name for name, parameter in self.model.named_parameters()}
         parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
         state = {
-            index: {
-                key: shard_like(_with_rows(value, p), p)
-                if _is_like_it(key, value)
-                else value.clone()
-                for key, value in own.items()
-            }
+            index: {key: _fitted_to(p, key, value) for key, value in own.items()}
             for index, p in enumerate(parameters)
             if (own := saved.optimizer.get(names[p]))  # a frozen parameter has none
         }
+        # The groups' settings, such as `fused`, stay this run's: it may be on another device.
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
         if self.scaler and saved.scaler:
             self.scaler.load_state_dict(saved.scaler)
 
-    def save(self, step: int, seconds: float) -> None:
-        states = {
-            name: self.optimizer.state.get(p, {}) for name, p in self.model.named_parameters()
-        }
-        scaler = self.scaler.state_dict() if self.scaler else {}
+    def save(self, step: int) -> None:
+        states = {n: self.optimizer.state.get(p, {}) for n, p in self.model.named_parameters()}
         if is_sharded(self.model):
             from ..formats.sharded import write_shards  # slow to import
 
-            shards = write_shards(
-                self.path, step, self._own(self.model.state_dict()), states, self.world
-            )
-            checkpoint = replace(self._bare(step, seconds, {}), shards=shards, scaler=scaler)
+            weights = self._own(self.model.state_dict())
+            shards = write_shards(self.path, step, weights, states, self.world)
+            checkpoint = replace(self._bare(step, {}), shards=shards)
         else:
-            bare = self._bare(step, seconds, self.model.weights())
-            checkpoint = replace(bare, optimizer=states, scaler=scaler)
+            checkpoint = replace(self._bare(step, self.model.weights()), optimizer=states)
+        checkpoint.scaler = self.scaler.state_dict() if self.scaler else {}
         self._write(FILE_NAME, checkpoint, keep_as=self.path / self._replaced)
         self._replaced = PREVIOUS
         if self.world.is_main and any(self.path.glob("shards-*")):
@@ -100,29 +94,28 @@ class Checkpoints:
             remove_unused_shards(self.path, [self.path / FILE_NAME, self.path / PREVIOUS])
         self.world.gather(None)  # or a rank could begin the next shards while these are swept
 
-    def keep_if_best(self, model: GPTModel, step: int, seconds: float, val_loss: float) -> None:
+    def keep_if_best(self, model: GPTModel, step: int, val_loss: float) -> None:
         if self.best is None or val_loss < self.best[0]:
-            self._write(
-                BEST, replace(self._bare(step, seconds, model.weights()), val_loss=val_loss)
-            )
+            self._write(BEST, replace(self._bare(step, model.weights()), val_loss=val_loss))
             self.best = val_loss, step
 
-    def snapshot(self, model: GPTModel, step: int, seconds: float, name: str = "") -> None:
-        self._write(name or f"step-{step}.pt", self._bare(step, seconds, model.weights()))
+    def snapshot(self, step: int, name: str) -> None:
+        self._write(name, self._bare(step, whole_model(self.plan, self.model).weights()))
 
-    def _bare(self, step: int, seconds: float, weights: State) -> Checkpoint:
+    def _bare(self, step: int, weights: State) -> Checkpoint:
+        """With no state of the optimizer or of the scaler."""
         plan, dataset = self.plan, self.plan.data.dataset
-        text = dataset.fingerprint, len(dataset.corpus.tokens)
         return Checkpoint(
             step,
-            seconds,
+            self.clock.train_seconds,
             plan.cfg,
             plan.tokenizer,
-            *text,
+            dataset.fingerprint,
+            len(dataset.corpus.tokens),
             self._own(weights),
-            {},
-            {},
-            timed=plan.execution.timed,
+            optimizer={},
+            scaler={},
+            timed=plan.timed,
             edits=self.edits,
             base=plan.start.base,
         )
@@ -141,13 +134,10 @@ class Checkpoints:
                 save_checkpoint(self.path / name, checkpoint, keep_as)
 
 
-def _is_like_it(key: str, state: torch.Tensor) -> bool:
-    """Whether this part of the optimizer's state has a number for each one of its parameter."""
-    return state.ndim > 0 and key != "group_squares"
-
-
-def _with_rows(state: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    """The vocabulary may have been padded when this state was saved and not now, or the reverse."""
-    if state.ndim != 2 or parameter.ndim != 2 or len(state) == len(parameter):
-        return state
-    return torch.nn.functional.pad(state, (0, 0, 0, len(parameter) - len(state)))
+def _fitted_to(parameter: torch.Tensor, key: str, state: torch.Tensor) -> torch.Tensor:
+    """A part of the optimizer's state, with the rows that its parameter has in this run."""
+    if state.ndim == 0 or key == "group_squares":  # these are not shaped like the parameter
+        return state.clone()
+    if state.ndim == parameter.ndim == 2 and len(state) != len(parameter):  # a padded vocabulary
+        state = torch.nn.functional.pad(state, (0, 0, 0, len(parameter) - len(state)))
+    return shard_like(state, parameter)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -13,6 +14,11 @@ from ..measure.tasks import describe_task, score_task
 from ..model import GPTModel, without_padding
 from ..planning.values import Plan
 from ..support.shards import is_sharded, whole
+
+
+def uncompiled(plan: Plan) -> AbstractContextManager:
+    """For all passes but training's. Each other shape or mode would be compiled anew."""
+    return torch.compiler.set_stance("force_eager") if plan.cfg.speedups.compile else nullcontext()
 
 
 def whole_model(plan: Plan, model: GPTModel) -> GPTModel:

@@ -37,4 +37,4 @@ def keep_to_minutes(run: Run) -> RunConfig:
     last = min(step + run.world.gather(steps_left)[0], most_steps(cfg, run.plan.data.dataset))
     first = cfg.pace[current]
     pace = cfg.pace[:current] + even_pace(first, max(round(last), first + stretches), stretches)
-    return replace(cfg, steps=pace[-1], pace=pace)
+    return run.record(replace(cfg, steps=pace[-1], pace=pace))

@@ -7,7 +7,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import count, takewhile
 from types import TracebackType
@@ -35,7 +35,7 @@ from ..support.old_names import old_names
 from ..support.shards import is_sharded
 from .checkpoints import Checkpoints
 from .divergence import Health
-from .evaluation import score_model, whole_model
+from .evaluation import score_model, uncompiled, whole_model
 from .log import StepLog
 from .saving import Diverged, Saver
 from .signals import StopRequest, resume_command
@@ -56,15 +56,15 @@ class Run:
     ) -> None:
         self.plan, self.options, self.world = plan, plan.options, plan.world
         self.model, self.optimizer, self.folder = model, optimizer, plan.folder
+        self.clock = Clock(plan.world.device)
         try:
             undo_outdated_swaps(model)
             self.edits, self._warnings = record_edits(plan, whole_model(plan, model))
-            self.checkpoints = Checkpoints(plan, model, optimizer, scaler, self.edits)
+            self.checkpoints = Checkpoints(plan, model, optimizer, scaler, self.edits, self.clock)
         except BaseException:
             self.folder.release()
             raise
         self._script = source_fingerprint(sys._getframe(1))  # tells runs of an edited loop apart
-        self.clock = Clock(plan.world.device)
         self.log = StepLog(plan, self.clock, scaler)
         self.seconds_at: dict[int, float] = {}  # of training, at the steps where --minutes looked
         self.step, self._in_a_step = 0, False
@@ -79,15 +79,18 @@ class Run:
             health.add(line)
         self.health = self.world.gather(health)[0]
         self.progress = Progress(self.plan, self.step)
-        self.saver = Saver(self.checkpoints, self.health, self.clock, self.progress.say, self.step)
+        self.saver = Saver(self.checkpoints, self.health, self.progress.say, self.step)
         self.stop = StopRequest(self.world.is_main, owns_process=not self.options.from_python)
         self._resume_command = resume_command(self.folder.path, has_out=bool(self.options.out))
+        self.until_the_end = ExitStack()
+        for close in (self.folder.release, self.stop.close, self.progress.close):
+            self.until_the_end.callback(close)
         return self
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        try:
+        with self.until_the_end:
             if error is None:
                 self._finish()
             elif isinstance(error, Exception) and not isinstance(error, Diverged):
@@ -95,29 +98,25 @@ class Run:
             if error and is_out_of_memory(error):
                 kept = self.saver.what_is_kept()
                 raise UserError(f"Out of memory. {self._memory_advice()} {kept}") from error
-        finally:
-            self.progress.close()
-            self.stop.close()
-            self.folder.release()
-            torch.compiler.set_stance("default")  # the script may have given up compiling
 
     @property
     def cfg(self) -> RunConfig:
-        """The settings in force. A script that changes them sets this, so that they are stored."""
         return self.plan.cfg
 
-    @cfg.setter
-    def cfg(self, cfg: RunConfig) -> None:
+    def record(self, cfg: RunConfig) -> RunConfig:
+        """Note the settings that the script uses from now on, so that those are what is stored."""
         if cfg != self.cfg:
             self.plan = self.checkpoints.plan = replace(self.plan, cfg=cfg)
             self.progress.steps = cfg.steps
             with self.clock.aside("saving"):
                 self.folder.write_config(repeating_flags(cfg, self.options))
+        return cfg
 
     def report(self) -> None:
         """Measure the dtypes of a pass, and print the lines that a run begins with."""
         inputs, targets = self.plan.data.micro_batches(1)[0]
-        self.audit = audit_step(self.model, inputs[:1], targets[:1], self.plan.precision)
+        with uncompiled(self.plan):
+            self.audit = audit_step(self.model, inputs[:1], targets[:1], self.plan.precision)
         warnings = [*self._warnings, self.checkpoints.warning]
         report = opening_report(self.plan, self.model, self.audit, self.edits, warnings)
         self.progress.say(report + "\n")
@@ -132,8 +131,8 @@ class Run:
         left = range(self.step + 1, self.cfg.steps + 1)
         for line in self.evaluations[-1:] if left and not self.options.no_save else ():
             if line["step"] == self.step and line.get("format_version") == 1:  # it kept no best.pt
-                model, seconds = whole_model(self.plan, self.model), self.clock.train_seconds
-                self.checkpoints.keep_if_best(model, self.step, seconds, line["val_loss"])
+                model = whole_model(self.plan, self.model)
+                self.checkpoints.keep_if_best(model, self.step, line["val_loss"])
         profiler = None
         if left and self.world.is_main and not self._reached_target():
             (self.folder.path / SUMMARY).unlink(missing_ok=True)  # that of a run being extended
@@ -166,7 +165,7 @@ class Run:
             self._read_losses()
         if keep:  # before the checkpoint, after which this step would not run again
             with self.clock.aside("saving"):
-                self.saver.snapshot(self.step)
+                self.checkpoints.snapshot(self.step, f"step-{self.step}.pt")
         if stop:
             self._save_and_leave()
         if save:  # first: a failure in evaluation must not cost the weights
@@ -197,8 +196,8 @@ class Run:
         sound = list(takewhile(lambda line: math.isfinite(line["train_loss"]), lines))
         self.folder.log(sound)
         if len(sound) < len(lines):
-            what = "The loss is not finite ({train_loss}) at step {step}"
-            raise self.saver.diverged(what.format(**lines[len(sound)]))
+            loss, step = lines[len(sound)]["train_loss"], lines[len(sound)]["step"]
+            raise self.saver.diverged(f"The loss is not finite ({loss}) at step {step}")
         for line in lines:
             self.health.add(line)
         if lines:
@@ -210,16 +209,16 @@ class Run:
         done = self.evaluations and self.evaluations[-1]["step"] == self.step
         if done or not (at_end or self._is_due(self.cfg.eval_every)):
             return
-        with self.clock.aside("evaluating"):
+        with self.clock.aside("evaluating"), uncompiled(self.plan):
             self.saver.judge_weights()  # so that a later collapse shows against today's loss
-            model, seconds = whole_model(self.plan, self.model), self.clock.train_seconds
+            model = whole_model(self.plan, self.model)
             scores, text = score_model(self.plan, model, self._leave_if_asked)
         if not math.isfinite(scores["val_loss"]):
             raise self.saver.diverged(f"The validation loss is not finite at step {self.step}")
         if not self.options.no_save:  # before the log's line, after which this would not run again
             with self.clock.aside("saving"):
-                self.checkpoints.keep_if_best(model, self.step, seconds, scores["val_loss"])
-        line = {"step": self.step, **scores, "train_seconds": seconds}
+                self.checkpoints.keep_if_best(model, self.step, scores["val_loss"])
+        line = {"step": self.step, **scores, "train_seconds": self.clock.train_seconds}
         line["format_version"] = FORMAT_VERSION
         self.evaluations.append(line)
         self.health.add(line)
@@ -285,5 +284,6 @@ class Run:
         }
         self.progress.close()
         model = whole_model(self.plan, self.model)
-        for line in close_run(self.plan, model, self.audit, self.clock, outcome):
-            self.progress.say(line)
+        with uncompiled(self.plan):
+            for line in close_run(self.plan, model, self.audit, self.clock, outcome):
+                self.progress.say(line)

@@ -4,12 +4,11 @@ import time
 from collections.abc import Callable
 
 from ..formats.checkpoint import BEST
-from ..measure.timing import Clock
 from ..planning.defaults import LORA_LR, default_lr
 from ..support.errors import UserError, quoted
 from .checkpoints import DIVERGED, Checkpoints
 from .divergence import Health, fixed_passages, loss_on_passages
-from .evaluation import whole_model
+from .evaluation import uncompiled, whole_model
 
 
 class Diverged(UserError):
@@ -17,18 +16,17 @@ class Diverged(UserError):
 
 
 class Saver:
-    def __init__(
-        self, checkpoints: Checkpoints, health: Health, clock: Clock, say: Callable, step: int
-    ) -> None:
-        self.checkpoints, self.health, self.clock, self.say = checkpoints, health, clock, say
-        self.plan, self.model = checkpoints.plan, checkpoints.model
+    def __init__(self, checkpoints: Checkpoints, health: Health, say: Callable, step: int) -> None:
+        self.checkpoints, self.health, self.say = checkpoints, health, say
+        self.plan, self.clock = checkpoints.plan, checkpoints.clock
         self.saved_step, self.saved_at = step, time.monotonic()
         self._passages = fixed_passages(self.plan.data)
 
     def judge_weights(self) -> str:
         """What shows that the weights have diverged, or "" if they have not."""
-        model = whole_model(self.plan, self.model)
-        loss = loss_on_passages(model, self._passages, self.plan.precision)
+        model = whole_model(self.plan, self.checkpoints.model)
+        with uncompiled(self.plan):
+            loss = loss_on_passages(model, self._passages, self.plan.precision)
         return self.health.judge_weights(self.checkpoints.world.gather(loss)[0])
 
     def save(self, step: int, last_chance: bool) -> None:
@@ -39,16 +37,12 @@ class Saver:
             if symptom and (last_chance or self.health.is_broken):
                 raise self._set_aside(step, symptom)
             if symptom:  # it may be only a spike, so they are kept, but under another name
-                self.snapshot(step, DIVERGED)
+                self.checkpoints.snapshot(step, DIVERGED)
                 self.say(f"Warning: step {step} went to {DIVERGED}, as {symptom}.")
             else:
-                self.checkpoints.save(step, self.clock.train_seconds)
+                self.checkpoints.save(step)
                 self.saved_step = step
         self.saved_at = time.monotonic()
-
-    def snapshot(self, step: int, name: str = "") -> None:
-        model = whole_model(self.plan, self.model)
-        self.checkpoints.snapshot(model, step, self.clock.train_seconds, name)
 
     def look_into_high_losses(self, step: int) -> None:
         with self.clock.aside("evaluating"):
@@ -68,7 +62,7 @@ class Saver:
         what = f"The run has diverged by step {step}: {symptom}"
         if self.plan.options.no_save:
             return self.diverged(what)
-        self.snapshot(step, DIVERGED)
+        self.checkpoints.snapshot(step, DIVERGED)
         return self.diverged(f"{what}. Those weights are set aside as {DIVERGED}")
 
     def diverged(self, what: str) -> Diverged:

@@ -2,7 +2,7 @@
 shows whether the micro-batch really fits in memory, and how many steps fit into --minutes."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -19,10 +19,10 @@ from ..model import GPTModel
 from ..planning.defaults import fill_minutes
 from ..planning.memory import divisors
 from ..planning.resume import check_not_past
-from ..planning.timing import seconds_per_call, seconds_per_update
-from ..planning.values import Plan
+from ..planning.timing import seconds_per_call, seconds_per_update, trial_pass
 from ..support.errors import UserError, first_line, is_out_of_memory
 from ..support.shards import is_sharded
+from .evaluation import uncompiled
 from .runlog import Run
 
 
@@ -32,10 +32,11 @@ def warm_up(run: Run, forward: Callable[[Tensor, Tensor], Tensor]) -> RunConfig:
     They may have a smaller micro-batch, a speed-up less, or the steps that fill --minutes.
     """
     activity = "compiling" if run.cfg.speedups.compile else "warm-up"
-    with run.clock.aside(activity), _buffers_kept(run.model), ExitStack() as until_the_end:
+    with run.clock.aside(activity), _buffers_kept(run.model):
         run.report()
-        cfg = _settings_that_work(run, forward, until_the_end)
-        return _with_timed_steps(run, forward, cfg) if run.plan.steps_are_a_guess else cfg
+        cfg = _settings_that_work(run, forward)
+        cfg = _with_timed_steps(run, forward, cfg) if run.plan.steps_are_a_guess else cfg
+    return run.record(cfg)
 
 
 @contextmanager
@@ -48,49 +49,59 @@ def _buffers_kept(model: GPTModel) -> Iterator[None]:
         model.get_buffer(name).copy_(value)
 
 
-def _settings_that_work(run: Run, forward: Any, until_the_end: ExitStack) -> RunConfig:
-    plan, model, optimizer, ddp = run.plan, run.model, run.optimizer, hasattr(forward, "no_sync")
-    size, on, notes = plan.cfg.micro_batch_size, plan.cfg.speedups, []
-    largest, edited_under_ddp = plan.data.largest_pass(), ddp and is_edited(model)
+def _settings_that_work(run: Run, forward: Any) -> RunConfig:
+    plan, model, ddp = run.plan, run.model, hasattr(forward, "no_sync")
+    size, on = plan.cfg.micro_batch_size, plan.cfg.speedups
     if on.reuse_memory and not is_sharded(model):
-        _make_adamw_state(optimizer)
+        _make_adamw_state(run.optimizer)
     while True:
-        fits = True
-        try:
-            with forward.no_sync() if ddp else nullcontext():  # one rank must be able to fail alone
-                _one_pass(plan, forward, largest, size, _as_in_a_later_step(run, size, ddp))
-        except (RuntimeError, MemoryError) as error:
-            if on.compile and _is_the_compilers(error) and plan.world.size == 1:
-                cause = f"failed on this model ({first_line(error)})"
-                if plan.options.compile:
-                    raise UserError(f"--compile {cause}. Leave it out.") from None
-                notes.append(f"compile is off, as it {cause}")
-                until_the_end.enter_context(torch.compiler.set_stance("force_eager"))
-                on = replace(on, compile=False)
-                continue
-            fixed = plan.options.micro_batch_size or size == 1 or is_sharded(model)
-            if fixed or not is_out_of_memory(error):
-                raise
-            fits = False
-        model.zero_grad(set_to_none=not edited_under_ddp)  # it expects those that it has seen used
-        if all(plan.world.gather(fits)):
+        outcomes = plan.world.gather(_try_a_pass(run, forward, size, on.compile))
+        if cause := max(compiler_error for _, compiler_error in outcomes):
+            run.progress.say(row("Note", f"compile is off, as it failed on this model ({cause})"))
+            run.until_the_end.enter_context(uncompiled(plan))
+            on = replace(on, compile=False)
+        elif not all(fits for fits, _ in outcomes):
+            # That makes several passes a step, for which there is no CUDA graph.
+            size, on = divisors(size)[-2], replace(on, cuda_graphs=False)
+        else:
             break
-        # That makes several passes a step, for which there is no CUDA graph.
-        size, on = divisors(size)[-2], replace(on, cuda_graphs=False)
         if ddp:  # or a rank that failed in forward would wait for the others' buffers
             forward.require_forward_param_sync = False
     if ddp:
-        _one_pass(plan, forward, largest, size)
-        model.zero_grad(set_to_none=edited_under_ddp)  # as 02 does after each step
+        _one_pass(run, forward, plan.data.largest_pass(), size)
+        model.zero_grad(set_to_none=is_edited(model))  # as 02 does after each step
     if size != (planned := plan.cfg.micro_batch_size):
-        notes.append(f"{planned} sequences a pass ran out of memory: using {size}")
+        run.progress.say(row("Note", f"{planned} sequences a pass ran out of memory: using {size}"))
     if isinstance(forward, CudaGraphs) and forward.failure:
-        notes.append(f"cuda-graphs is off, as {forward.failure}")
+        run.progress.say(row("Note", f"cuda-graphs is off, as {forward.failure}"))
     if not isinstance(forward, CudaGraphs) or forward.failure:
         on = replace(on, cuda_graphs=False)
-    for note in notes:
-        run.progress.say(row("Note", note))
     return replace(plan.cfg, micro_batch_size=size, speedups=on)
+
+
+def _try_a_pass(run: Run, forward: Any, size: int, compiled: bool) -> tuple[bool, str]:
+    """Whether it fits in memory, and the compiler's error if there was one."""
+    ddp, sharded, outcome = hasattr(forward, "no_sync"), is_sharded(run.model), (True, "")
+    try:
+        _held_meanwhile = _as_in_a_later_step(run, size, ddp)
+        with forward.no_sync() if ddp else nullcontext():  # one rank must be able to fail alone
+            _one_pass(run, forward, run.plan.data.largest_pass(), size)
+    except (RuntimeError, MemoryError) as error:
+        from_the_compiler = compiled and isinstance(error, torch._dynamo.exc.TorchDynamoException)
+        if is_out_of_memory(error) and size > 1 and not (run.options.micro_batch_size or sharded):
+            outcome = False, ""
+        elif is_out_of_memory(error) or not from_the_compiler:
+            raise
+        elif run.options.compile or sharded:  # 03 cannot try again in the middle of a pass
+            cause = first_line(error)
+            raise UserError(
+                f"--compile failed on this model ({cause}). Use --no-compile."
+            ) from None
+        else:
+            outcome = True, first_line(error)
+    # DDP expects the gradients that it has seen used.
+    run.model.zero_grad(set_to_none=not (ddp and is_edited(run.model)))
+    return outcome
 
 
 def _with_timed_steps(run: Run, forward: Any, cfg: RunConfig) -> RunConfig:
@@ -99,30 +110,21 @@ def _with_timed_steps(run: Run, forward: Any, cfg: RunConfig) -> RunConfig:
     keeps_gradients = hasattr(forward, "no_sync") and not is_edited(run.model)  # as 02 does
 
     def typical_pass() -> None:
-        _one_pass(plan, forward, plan.data.micro_batches(next(steps))[0], cfg.micro_batch_size)
+        _one_pass(run, forward, plan.data.micro_batches(next(steps))[0], cfg.micro_batch_size)
         run.model.zero_grad(set_to_none=not keeps_gradients)
 
     passes = cfg.batch_size // world.size // cfg.micro_batch_size
     seconds = passes * seconds_per_call(typical_pass, min(2 * (cfg.minutes or 0), 2), world)
     seconds += 0 if is_sharded(run.model) else seconds_per_update(run.optimizer, world)
     cfg, note = fill_minutes(cfg, plan.options, plan.data.dataset, seconds)
-    if plan.start.saved:
-        check_not_past(plan.options, cfg.steps, plan.start.saved)
+    check_not_past(plan.options, cfg.steps, run.step)
     run.progress.say(row("Length", note))
     return cfg
 
 
-def _is_the_compilers(error: Exception) -> bool:
-    return isinstance(error, torch._dynamo.exc.TorchDynamoException) and not is_out_of_memory(error)
-
-
-def _one_pass(
-    plan: Plan, forward: Callable, batch: Batch, size: int, held_meanwhile: Tensor | None = None
-) -> None:
+def _one_pass(run: Run, forward: Callable, batch: Batch, size: int) -> None:
     inputs, targets = batch
-    with plan.precision.autocast():
-        loss = forward(inputs[:size], targets[:size])
-    loss.backward()
+    trial_pass(forward, inputs[:size], targets[:size], run.plan.precision)
 
 
 def _make_adamw_state(optimizer: torch.optim.Optimizer) -> None:
