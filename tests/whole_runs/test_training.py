@@ -330,18 +330,54 @@ def test_a_target_loss_ends_the_run_and_keeps_its_weights():
     assert saved("run").step == len(losses("run")) < 50
 
 
-@pytest.mark.slow
-def test_a_default_compile_that_fails_on_the_real_model_is_given_up(monkeypatch):
-    def broken(graph, inputs):
+WITH_A_BACK_END = """
+import os, runpy, sys, torch
+sys.path.insert(0, {root!r})
+from common.planning import plan, speedups
+def back_end(graph, inputs):
+    if os.environ.get("RANK", "0") == {failing_rank!r}:
         raise RuntimeError("no such instruction")
+    return graph
+compile_with = torch.compile
+torch.compile = lambda code, **how: compile_with(code, **how | {{"backend": back_end}})
+speedups.why_compile_fails = lambda device: ""
+plan._should_compile = lambda *args: (True, "on")
+runpy.run_path({script!r}, run_name="__main__")
+"""
 
-    compile_with = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda model, **_: compile_with(model, backend=broken))
-    monkeypatch.setattr("common.planning.speedups.why_compile_fails", lambda device: "")
-    monkeypatch.setattr("common.planning.plan._should_compile", lambda *args: (True, "on"))
-    out = call(TUNED, *SLIGHT, "--steps", 2, "--out", "run").ok().out
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("script", "ranks"), [(TUNED, 1), (DDP, 2)], ids=["01", "02"])
+def test_a_default_compile_that_fails_on_the_real_model_is_given_up(script, ranks):
+    flags, spy = [*SLIGHT, "--steps", 2], Path("spy.py")
+    where = {"root": str(ROOT), "script": str(script), "failing_rank": str(ranks - 1)}
+    spy.write_text(WITH_A_BACK_END.format(**where))
+    out = fork(spy, *flags, "--out", "run", ranks=ranks).ok().out
     assert "compile is off, as it failed" in out and not saved("run").cfg.speedups.compile
-    call(TUNED, *SLIGHT, "--steps", 2, "--compile").refused("--compile failed")
+    call(TUNED, *flags, "--out", "plain").ok()
+    assert losses("run") == pytest.approx(losses("plain"), abs=1e-4)
+    if ranks == 1:
+        fork(spy, *flags, "--compile", ranks=1).refused("--compile failed", "--no-compile")
+
+
+@pytest.mark.slow
+def test_only_training_passes_run_compiled_code(monkeypatch):
+    """Even where the raw model itself is compiled, which the audit and evaluation are given."""
+    passes, compile_with = [], torch.compile
+
+    def back_end(graph, inputs):
+        return lambda *values: passes.append(torch.is_grad_enabled()) or graph(*values)
+
+    Path("idea.py").write_text("def edit(model): model.final_norm.compile(backend='counted')")
+    monkeypatch.setattr("common.planning.speedups.why_compile_fails", lambda device: "")
+    monkeypatch.setattr(
+        torch,
+        "compile",
+        lambda code, backend="", **_: compile_with(code, backend=back_end) if backend else code,
+    )
+    flags = ["--steps", 3, "--eval-every", 2, "--sample-tokens", 2, "--edit", "idea.py"]
+    call(TUNED, *SLIGHT, *flags, "--compile").ok()
+    assert passes == [True] * 4  # the warm-up's, and one a step
 
 
 def test_the_demo_trains_without_a_network_and_says_on_what(monkeypatch):
