@@ -2,7 +2,7 @@
 
 python scripts/bootstrap.py train [ARGS]    runs 01_opt_single_gpu.py
 python scripts/bootstrap.py smoke [ARGS]    checks this machine in a minute or two, with no network
-python scripts/bootstrap.py test [ARGS]     runs every test
+python scripts/bootstrap.py test [ARGS]     runs the tests; with -m release, those of a release
 """
 
 import hashlib

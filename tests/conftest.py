@@ -29,6 +29,13 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("processor", processors.KINDS, indirect=True)
 
 
+def pytest_collection_modifyitems(config, items):
+    """The tests marked `release` run only if the command names that mark, or their file."""
+    if config.args_source is not config.ArgsSource.ARGS and "release" not in config.option.markexpr:
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("release")])
+        items[:] = [item for item in items if not item.get_closest_marker("release")]
+
+
 def pytest_collection_finish():
     gc.freeze()  # startup/sitecustomize.py says why
     gc.set_threshold(100_000)
@@ -45,6 +52,7 @@ def isolated(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GPTSPEED_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", False)  # or each process compiles common/ anew
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("startup")), os.pathsep)
     if os.name == "nt":

@@ -13,14 +13,17 @@ from common.model import GPTModel
 from helpers import QUICK, ROOT, SCRIPTS, SMALL, TUNED, call, fork_all, losses, write_story
 
 RELEASES = [ROOT / "tests" / "released" / version for version in ("0.1", "0.2", "0.3", "0.4")]
+MARKS = dict.fromkeys(RELEASES[:-1], pytest.mark.release)  # the latest is replayed every time
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 LOSSES = [  # as each release computed them
-    pytest.param(release, case, values, id=f"{release.name} {case}")
+    pytest.param(release, case, values, id=f"{release.name} {case}", marks=MARKS.get(release, ()))
     for release in RELEASES
     for case, values in json.loads((release / "losses.json").read_bytes()).items()
 ]
 STORED = [  # runs that were killed after step 3 of 4, and the losses of the unbroken ones
-    pytest.param(release / "stored", run, values, id=f"{release.name} {run}")
+    pytest.param(
+        release / "stored", run, values, id=f"{release.name} {run}", marks=MARKS.get(release, ())
+    )
     for release in RELEASES[2:]
     for run, values in json.loads((release / "stored" / "losses.json").read_bytes()).items()
 ]
@@ -74,6 +77,7 @@ def test_the_released_flags_give_the_released_losses(release, case, expected, ol
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_a_readers_copies_of_02_and_03_run_on_two_ranks():
     scripts = [script for release in RELEASES for script in sorted(release.glob("0[23]*.py"))]
     flags = [*QUICK, "--data", write_story(), "--steps", 5, "--micro-batch-size", 1]

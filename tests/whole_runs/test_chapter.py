@@ -193,17 +193,3 @@ def test_the_books_own_model_keeps_its_losses_where_the_mathematics_is_the_same(
     assert rounded == pytest.approx(expected, abs=0.03)
     muon = example["train"](config, batches, example["IDEAS"], cpu)
     assert muon[-1] < muon[0] == rounded[0] and muon != rounded
-
-
-@pytest.mark.slow
-def test_the_notebook_runs(monkeypatch):
-    import nbformat
-    from nbclient import NotebookClient
-
-    monkeypatch.setenv("GPTSPEED_REPOSITORY", str(ROOT))
-    monkeypatch.setenv("GPTSPEED_MINUTES", "0.01")
-    notebook = nbformat.read(ROOT / "notebooks" / "quickstart.ipynb", as_version=4)
-    NotebookClient(notebook, timeout=400).execute()
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert sum("image/png" in output.get("data", {}) for output in outputs) == 1
-    assert any(output.get("text", "").startswith("The ") for output in outputs)

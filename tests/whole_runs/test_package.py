@@ -1,4 +1,4 @@
-"""The wheel, installed outside the checkout."""
+"""The wheel, installed outside the checkout, and the notebook."""
 
 import json
 import os
@@ -27,7 +27,7 @@ from helpers import (
     write_story,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.release]
 
 
 @pytest.fixture(scope="module")
@@ -125,3 +125,16 @@ def test_ranks_start_without_torchrun_as_they_must_on_windows():
     words = [str(word) for word in (DDP, *SLIGHT, "--steps", 2, "--out", "two")]
     assert launch_without_torchrun(2, words) == 0
     assert losses("two") == pytest.approx(losses("one"), abs=1e-4)
+
+
+def test_the_notebook_runs(monkeypatch):
+    import nbformat
+    from nbclient import NotebookClient
+
+    monkeypatch.setenv("GPTSPEED_REPOSITORY", str(ROOT))
+    monkeypatch.setenv("GPTSPEED_MINUTES", "0.01")
+    notebook = nbformat.read(ROOT / "notebooks" / "quickstart.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=400).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 1
+    assert any(output.get("text", "").startswith("The ") for output in outputs)
