@@ -184,13 +184,17 @@ class Model:
             examples = load_task(task, args.data and args.data[0], self.tokenizer)
             return score_task(self.module, examples, *where)
 
-    def export(self, to: str, out: Location, *, overwrite: bool = False) -> str:
+    def export(
+        self, to: str, out: Location, *, overwrite: bool = False, force: bool = False
+    ) -> str:
         """Write the weights that `module` has now, as convert.py does. Returns how to open them."""
         if to not in ("hf", "gguf", "peft", "book"):
             raise UserError(f"to must be 'hf', 'gguf', 'peft' or 'book', not {to!r}.")
         with _restoring_tf32_and_explaining():
             destination, base = _location("out", out), vars(self.module).get("_base")
-            check_destination(destination, to, overwrite, [self.source, *filter(None, [base])])
+            check_destination(
+                destination, to, overwrite, [self.source, *filter(None, [base])], force
+            )
             return write_model(self.module, self.tokenizer, to, destination, self.source, base)
 
 

@@ -16,11 +16,13 @@ def main() -> None:
     add("--to", choices=("hf", "gguf", "peft", "book"), required=True, help="the format to write")
     add("--out", type=path, required=True, help="the folder (hf, peft) or the file (gguf, book)")
     add("--overwrite", action="store_true", help="replace what is there")
+    add("--force", action="store_true", help="replace even weights that another run needs")
     args = parser.parse_args()
 
     from common.formats.export import export  # loads torch, which --help should not wait for
 
-    print(printable(export(args.model, args.to, args.out, args.overwrite, *model_options(args))))
+    text = export(args.model, args.to, args.out, args.overwrite, *model_options(args), args.force)
+    print(printable(text))
 
 
 if __name__ == "__main__":

@@ -88,7 +88,7 @@ def add_model_options(parser: Parser) -> None:
     add("--allow-missing-edits", action="store_true", help="go on without that edit")
 
 
-def model_options(args: argparse.Namespace) -> tuple:
+def model_options(args: argparse.Namespace) -> tuple[int | None, str | None, Path | None, bool]:
     """The values of those that follow --model, in the order in which they are passed on."""
     return args.n_heads, args.tokenizer, args.edit, args.allow_missing_edits
 

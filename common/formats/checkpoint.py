@@ -73,13 +73,19 @@ def has_checkpoint(folder: Path) -> bool:
     return (folder / FILE_NAME).is_file() or (folder / PREVIOUS).is_file()
 
 
-def recorded_precision(folder: Path) -> tuple[str | None, str | None]:
-    """The precision, and the type of device, with which a run last saved. It reads no weights."""
-    for name in (FILE_NAME, PREVIOUS):
+def peek(*files: Path) -> dict:
+    """The contents of the first of these that is a checkpoint, or {}. It reads no weights."""
+    for file in files:
         with suppress(Exception):  # what is missing or damaged is reported when it is loaded
-            cfg = torch.load(folder / name, "cpu", weights_only=True, mmap=True)["cfg"]
-            return cfg.get("precision"), cfg.get("device_type")
-    return None, None
+            if is_checkpoint(contents := torch.load(file, "cpu", weights_only=True, mmap=True)):
+                return contents
+    return {}
+
+
+def recorded_precision(folder: Path) -> tuple[str | None, str | None]:
+    """The precision, and the type of device, with which a run last saved."""
+    cfg = peek(folder / FILE_NAME, folder / PREVIOUS).get("cfg", {})
+    return cfg.get("precision"), cfg.get("device_type")
 
 
 def load_latest(folder: Path, mapped: bool = False) -> tuple[Checkpoint, str]:

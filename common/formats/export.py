@@ -1,6 +1,5 @@
 """Write a model in another tool's format, whole or not at all."""
 
-import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -15,16 +14,20 @@ from ..model import GPTModel
 from ..support.errors import UserError, quoted
 from ..support.storage import atomic_write
 from ..text.tokenizer import Tokenizer
+from .bases import refuse_own_source, refuse_what_runs_need
 from .book_format import book_config, to_book
-from .checkpoint import BEST, FILE_NAME, PREVIOUS, has_checkpoint
 from .gguf_format import write_gguf
-from .hf_format import TOKENIZER_FILES, WEIGHT_FILES, write_hf
+from .hf_format import TOKENIZER_FILES, write_hf
 from .hf_llama import FAMILIES
 from .peft_format import ADAPTER_FILES, write_peft
 from .weights import OPENAI_MODELS, as_trained, load_pretrained
 
 STAGING = "gptspeed-partial"
-FOLDERS = {"hf": WEIGHT_FILES, "peft": ADAPTER_FILES}  # the other formats are single files
+# What is replaced in a folder, as an earlier model's file would be read together with ours.
+FOLDERS = {
+    "peft": (*ADAPTER_FILES, *TOKENIZER_FILES),
+    "hf": (*ADAPTER_FILES, *TOKENIZER_FILES, "model.safetensors", "config.json"),
+}
 
 
 def export(
@@ -36,12 +39,13 @@ def export(
     tokenizer_name: str | None = None,
     edit: Path | Callable | None = None,
     allow_missing_edits: bool = False,
+    force: bool = False,
 ) -> str:
     """Returns how to open the result."""
-    check_destination(out, to, overwrite, [model, *filter(None, [tokenizer_name])])
+    check_destination(out, to, overwrite, [model, *filter(None, [tokenizer_name])], force)
     stored = load_pretrained(model, n_heads, tokenizer_name)
-    if stored.base:  # the adapters would be lost with it
-        _refuse_own_source(out, to, [stored.base])
+    if stored.base:
+        refuse_own_source(out, _replaced(out, to), [stored.base])
     if stored.edits and not allow_missing_edits:
         remedy = " If they do not change what it computes, add --allow-missing-edits."
         _refuse_edited(stored.edits.of_the_model, model, remedy)
@@ -108,15 +112,16 @@ def write_model(
         else:
             write_hf(staging, cfg, weights, tokenizer)
         out.mkdir(exist_ok=True)
-        for name in TOKENIZER_FILES:  # an earlier model's would be read together with ours
+        written = {file.name for file in staging.iterdir()}
+        for name in set(FOLDERS[to]) - written:
             (out / name).unlink(missing_ok=True)
-        for written in staging.iterdir():
-            written.replace(out / written.name)
+        for name in written:
+            (staging / name).replace(out / name)
     if to == "peft":
         is_ours = Path(str(base)).exists() and not Path(str(base), "config.json").exists()
         first = f" First convert its base, {base}, with --to hf, and load that in its place."
         return (
-            f"Wrote {out}.{first * is_ours} With transformers and PEFT:\n"
+            f"Wrote {out}.{first if is_ours else ''} With transformers and PEFT:\n"
             f"base = AutoModelForCausalLM.from_pretrained({base!r})\n"
             f"model = PeftModel.from_pretrained(base, {str(out)!r})"
         )
@@ -139,23 +144,24 @@ def _staging(folder: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _refuse_own_source(out: Path, to: str, sources: list[str]) -> None:
-    replaced = [out / n for n in (*FOLDERS[to], *TOKENIZER_FILES)] if to in FOLDERS else [out]
-    for source in (Path(os.path.expanduser(name)) for name in sources):  # noqa: PTH111
-        if has_checkpoint(source):
-            files = [source / name for name in (FILE_NAME, PREVIOUS, BEST)]
-        else:
-            patterns = ("*.safetensors", "pytorch_model*", "*.json", *TOKENIZER_FILES)
-            files = [source, *(file for pattern in patterns for file in source.glob(pattern))]
-        if any(a.is_file() and b.is_file() and a.samefile(b) for a in replaced for b in files):
-            raise UserError(f"--out {out} would replace its own source, {source}. Choose another.")
+def _replaced(out: Path, to: str) -> list[Path]:
+    return [out / name for name in FOLDERS[to]] if to in FOLDERS else [out]
 
 
-def check_destination(out: Path, to: str, overwrite: bool, sources: list[str]) -> None:
-    _refuse_own_source(out, to, sources)
+def check_destination(
+    out: Path, to: str, overwrite: bool, sources: list[str], force: bool = False
+) -> None:
+    refuse_own_source(out, _replaced(out, to), sources)
     if out.exists() and out.is_dir() != (to in FOLDERS):
         kind, wanted = ("folder", "file") if out.is_dir() else ("file", "folder")
         raise UserError(f"--out {out} already exists as a {kind}. --to {to} writes a {wanted}.")
     is_taken = any(file.name != STAGING for file in out.iterdir()) if out.is_dir() else out.exists()
     if is_taken and not overwrite:
         raise UserError(f"{out} already exists. Choose another --out, or add --overwrite.")
+    if to == "peft" and (out / "config.json").is_file():
+        raise UserError(
+            f"{out} holds a whole model, to which transformers would then add the adapters. "
+            "Choose another --out."
+        )
+    if is_taken and not force:
+        refuse_what_runs_need(out, _replaced(out, to))

@@ -8,7 +8,7 @@ from ..model import State
 from ..text.tokenizer import Tokenizer
 from .hf_format import to_hf, write_json, write_tensors, write_tokenizer
 
-ADAPTER_FILES = ("adapter_model.safetensors", "adapter_config.json")
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapter_config.json")
 
 
 def write_peft(

@@ -17,7 +17,7 @@ from ..edits.record import COPIES
 from ..flags.config_file import as_toml
 from ..support.errors import UserError
 from ..support.storage import atomic_write, write_text
-from . import checkpoint
+from .checkpoint import BEST, FILE_NAME, PREVIOUS
 from .metrics import FORMAT_VERSION, METRICS, SUMMARY, iter_metrics
 
 SHARED_DISK_SECONDS = 15  # a network file system may take a moment to show a new file
@@ -30,7 +30,7 @@ class RunFolder:
 
     def __init__(self, path: Path, world: World) -> None:
         self.path, self.world = path, world
-        self.checkpoint = path / checkpoint.FILE_NAME
+        self.checkpoint = path / FILE_NAME
         self.config = path / "config.toml"
         # The system frees it, however the process ends.
         self._lock = FileLock(path / ".lock", thread_local=False)
@@ -51,14 +51,7 @@ class RunFolder:
         with self.world.fail_together():
             if self.world.is_main and self.path.exists() and not self.path.is_dir():
                 raise UserError(f"--out {self.path} is a file. Name a folder.")
-            names = (
-                checkpoint.FILE_NAME,
-                checkpoint.PREVIOUS,
-                SUMMARY,
-                checkpoint.BEST,
-                METRICS,
-                "loss.png",
-            )
+            names = FILE_NAME, PREVIOUS, SUMMARY, BEST, METRICS, "loss.png"
             files = [self.path / name for name in names if self.world.is_main]
             held = [
                 file.name  # a run that died before its first step leaves only an empty log
@@ -72,7 +65,7 @@ class RunFolder:
                 )
             if held[:1] == [SUMMARY]:
                 raise UserError(
-                    f"{self.path} holds a finished run with no {checkpoint.FILE_NAME}, so it "
+                    f"{self.path} holds a finished run with no {FILE_NAME}, so it "
                     "cannot be continued. Choose another --out."
                 )
 
@@ -114,6 +107,17 @@ class RunFolder:
                 )
             time.sleep(0.2)
 
+    def is_in_use(self) -> bool:
+        """Whether a live run holds it."""
+        with suppress(OSError):  # a folder that cannot be locked has no live run of ours
+            try:
+                if Path(self._lock.lock_file).exists():
+                    self._lock.acquire(timeout=0)
+            except Timeout:
+                return True
+        self.release()
+        return False
+
     def release(self) -> None:
         self._lock.release()
 
@@ -126,7 +130,7 @@ class RunFolder:
                     write_text(self.config, heading + as_toml(flags))
 
     def discard_dry_run(self) -> None:
-        for name in (checkpoint.BEST, SUMMARY, checkpoint.FILE_NAME) if self.world.is_main else ():
+        for name in (BEST, SUMMARY, FILE_NAME) if self.world.is_main else ():
             (self.path / name).unlink(missing_ok=True)
 
     def rewind(self, step: int) -> list[dict]:
@@ -141,7 +145,7 @@ class RunFolder:
                     for line in iter_metrics(self.path) if step else ():
                         if line["step"] <= step:
                             file.write(_as_text([line]).encode())
-                            evaluations += [line] * ("val_loss" in line)
+                            evaluations += [line] if "val_loss" in line else []
         return self.world.gather(evaluations)[0]
 
     def keep_sources(self, sources: dict[str, str]) -> None:
@@ -149,11 +153,7 @@ class RunFolder:
         for name, text in sources.items() if self.world.is_main else ():
             (self.path / COPIES).mkdir(exist_ok=True)
             for number in count(1):
-                copy = (
-                    self.path
-                    / COPIES
-                    / name.replace(".py", f"-{number}.py" * (number > 1) or ".py")
-                )
+                copy = self.path / COPIES / (f"{name[:-3]}-{number}.py" if number > 1 else name)
                 if not copy.exists() or copy.read_bytes() == text.encode():
                     write_text(copy, text)
                     break

@@ -9,7 +9,6 @@ import uuid
 import warnings
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from ..config import ModelConfig
 from ..distributed import World
 from ..model import State, without_padding
 from ..support.errors import UserError, first_line
+from .checkpoint import peek
 from .torch_file import DamagedFile
 
 # All that the index of a sound folder is made of. It is a pickle, which could name anything.
@@ -64,10 +64,7 @@ def read_shards(run: Path, record: dict, cfg: ModelConfig) -> tuple[State, Mappi
 
 
 def remove_unused_shards(run: Path, checkpoints: list[Path]) -> None:
-    used = set()
-    for path in checkpoints:
-        with suppress(Exception):  # one that is missing or damaged keeps nothing alive
-            used.add(torch.load(path, weights_only=True, mmap=True)["shards"]["folder"])
+    used = {(peek(path).get("shards") or {}).get("folder") for path in checkpoints}
     for folder in run.glob("shards-[0-9]*-????????"):
         if folder.name not in used:
             shutil.rmtree(folder, ignore_errors=True)

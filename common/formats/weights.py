@@ -1,10 +1,9 @@
 """Open any MODEL: a run folder, a Hugging Face folder or Hub id, or a file of weights."""
 
 import hashlib
-import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -19,15 +18,15 @@ from ..model import GPTModel, State
 from ..support.errors import UserError, printable
 from ..text.download import Fetch, file_in, hub_file
 from ..text.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
-from . import checkpoint
+from .bases import BASE_FOLDER, locate_base, model_path, remember_run, run_folder_of
 from .book_format import find_state, from_book
+from .checkpoint import Checkpoint, has_checkpoint, is_checkpoint, load_latest, parse_checkpoint
 from .gpt2_state import from_gpt2_state, has_gpt2_names
 from .hf_format import WEIGHT_FILES, read_hf
 from .torch_file import load_tensor_file
 
 OPENAI_MODELS = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
 WEIGHT_SUFFIXES = (".pth", ".pt", ".bin", ".safetensors", ".gguf")
-BASE_FOLDER = "base"  # in a LoRA run's folder, for a base model that has moved
 
 
 @dataclass(frozen=True)
@@ -54,16 +53,18 @@ def checksum_of(weights: State) -> str:
     return content.hexdigest()
 
 
-def add_base_weights(saved: checkpoint.Checkpoint, folder: Path) -> None:
+def add_base_weights(saved: Checkpoint, folder: Path, needed_by: Sequence[Path] = ()) -> None:
     """A LoRA run stores only its adapters. Fetch the rest, and check that it is the very same."""
     if not saved.base:
         return
-    moved, named = folder / BASE_FOLDER, saved.base["name"]
-    name = str(moved) if moved.exists() else named
-    about = f"{folder} holds only LoRA adapters, for the base model {named}"
-    remedy = f"Put that model back as it was, or make {moved} a copy of it or a link to it."
+    remember_run(folder)
+    needed_by = (*needed_by, folder.resolve())
+    name = locate_base(saved.base["name"], folder, needed_by)
+    about = f"{folder} holds only LoRA adapters, for the base model {saved.base['name']}"
+    remedy = f"Put that model back as it was, or copy or link it to {folder / BASE_FOLDER}."
+    n_heads, tokenizer = saved.cfg.model.n_heads, saved.base["tokenizer"]
     try:
-        base = merged(load_pretrained(name, saved.cfg.model.n_heads, saved.base["tokenizer"]))
+        base = merged(load_pretrained(name, n_heads, tokenizer, needed_by))
     except UserError as error:
         cause = str(error).partition(". ")[0]
         raise UserError(
@@ -96,10 +97,16 @@ def drop_added_weights(cfg: ModelConfig, weights: State) -> None:
 
 
 def load_pretrained(
-    model: str, n_heads: int | None = None, tokenizer_name: str | None = None
+    model: str,
+    n_heads: int | None = None,
+    tokenizer_name: str | None = None,
+    needed_by: Sequence[Path] = (),
 ) -> Pretrained:
-    found = _read(model, n_heads, tokenizer_name)
-    cfg, weights, own = found if isinstance(found, tuple) else _parts(found)
+    """`needed_by` are the LoRA runs that are being opened, if this is their base."""
+    saved = _read(model, n_heads, tokenizer_name, needed_by)
+    cfg, weights, own = (
+        saved if isinstance(saved, tuple) else (saved.cfg.model, saved.weights, saved.tokenizer)
+    )
     if n_heads not in (None, cfg.n_heads):
         raise UserError(f"{model} has {cfg.n_heads} heads, not {n_heads}. Leave out --n-heads.")
     tokenizer = own if own and not tokenizer_name else load_tokenizer(tokenizer_name or "gpt2")
@@ -109,9 +116,10 @@ def load_pretrained(
             "Leave out --tokenizer."
         )
     tokenizer = own or tokenizer  # the same ids, but only its own has its chat template
-    if isinstance(found, checkpoint.Checkpoint):  # its weights are checked against its own model
-        base = found.cfg.init_from if cfg.lora_rank else None
-        return Pretrained(cfg, weights, tokenizer, found.edits, found.cfg.seed, base)
+    if isinstance(saved, Checkpoint):  # its weights are checked against its own model
+        run = run_folder_of(model_path(model))
+        base = locate_base(str(saved.cfg.init_from), run, ()) if cfg.lora_rank else None
+        return Pretrained(cfg, weights, tokenizer, saved.edits, saved.cfg.seed, base)
     size = tokenizer.vocab_size
     # A model that brings its own tokenizer may have any number of spare rows.
     is_padded = cfg.vocab_size == size + -size % VOCAB_MULTIPLE or (own and cfg.vocab_size > size)
@@ -129,27 +137,24 @@ def load_pretrained(
     return Pretrained(replace(cfg, vocab_size=size), weights, tokenizer)
 
 
-def _parts(saved: checkpoint.Checkpoint) -> tuple[ModelConfig, State, Tokenizer | None]:
-    return saved.cfg.model, saved.weights, saved.tokenizer
-
-
 def _read(
-    model: str, n_heads: int | None, tokenizer_name: str | None
-) -> checkpoint.Checkpoint | tuple[ModelConfig, State, Tokenizer | None]:
-    path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises for ~nobody)
-    if checkpoint.has_checkpoint(path):
-        saved, warning = checkpoint.load_latest(path)
+    model: str, n_heads: int | None, tokenizer_name: str | None, needed_by: Sequence[Path]
+) -> Checkpoint | tuple[ModelConfig, State, Tokenizer | None]:
+    path = model_path(model)
+    if path.resolve() in needed_by:  # earlier releases let a run write into its base's own folder
+        if not (path / "config.json").is_file():
+            raise UserError(f"{model} holds those adapters themselves.")
+    elif has_checkpoint(path) and Path(model).name not in WEIGHT_FILES:
+        saved, warning = load_latest(path)
         if warning:
             print(f"Warning: {printable(warning)}", file=sys.stderr)
-        add_base_weights(saved, path)
+        add_base_weights(saved, path, needed_by)
         return saved
-    if path.name in WEIGHT_FILES and file_in(path.parent, "config.json"):
-        path = path.parent
-    if path.is_file():
+    elif path.is_file():
         contents = load_tensor_file(path)
-        if checkpoint.is_checkpoint(contents):
-            saved = checkpoint.parse_checkpoint(contents, path)
-            add_base_weights(saved, path.parent)
+        if is_checkpoint(contents):
+            saved = parse_checkpoint(contents, path)
+            add_base_weights(saved, run_folder_of(path), (*needed_by, path.resolve()))
             return saved
         state = find_state(contents, model)
         if has_gpt2_names(state):

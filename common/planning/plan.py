@@ -27,7 +27,7 @@ from ..text.request import DataRequest
 from . import modern, resume, speedups
 from .defaults import choose_settings, choose_shape, fill_minutes, given_batch
 from .memory import MemoryModel
-from .start import choose_start, resumed_start
+from .start import choose_start, protect_base_models, resumed_start
 from .timing import CPU_FLOPS_PER_SECOND, Machine
 from .values import Plan, Rows, Start
 
@@ -62,6 +62,9 @@ def plan_run(options: Options, precision: Precision, world: World) -> Plan:
             options, warning = _start_again(folder, options, saved)
         plan = _make_plan(_with_absolute_paths(options), precision, world, folder, resumed, warning)
         folder = plan.folder
+        with world.fail_together(patient=True):
+            if world.is_main:
+                protect_base_models(plan)
         if not saved:
             folder.claim()
             # Again, now that no other run can step in. One may have saved here in the meantime.

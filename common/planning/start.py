@@ -17,7 +17,16 @@ from ..edits.record import (
     training_edits,
 )
 from ..flags.options import Options
+from ..formats.bases import (
+    CHECKPOINTS,
+    model_path,
+    refuse_own_source,
+    refuse_what_runs_need,
+    remember_run,
+    run_folder_of,
+)
 from ..formats.checkpoint import Checkpoint
+from ..formats.runfolder import RunFolder
 from ..formats.weights import (
     add_base_weights,
     checksum_of,
@@ -93,6 +102,28 @@ def resumed_start(options: Options, saved: Checkpoint, from_previous: bool) -> S
     return Start(
         own, saved.cfg.model, saved.weights, saved, saved.edits, edit, from_previous, saved.base
     )
+
+
+def protect_base_models(plan: Plan) -> None:
+    """Refuse a run that would replace a LoRA run's base model, or whose own base will not last."""
+    out, options, base = plan.folder.path, plan.options, plan.start.base
+    step = plan.start.saved.step if plan.start.saved else 0
+    changed = [out / name for name in CHECKPOINTS]
+    later = (file for file in out.glob("step-*.pt") if file.stem[5:].isdecimal())
+    changed += [file for file in later if int(file.stem[5:]) > step]
+    if base and not step:
+        refuse_own_source(out, changed, [base["name"]])
+        path = model_path(base["name"])
+        is_replaced = path.is_dir() or path.name in CHECKPOINTS
+        if is_replaced and RunFolder(run_folder_of(path), plan.world).is_in_use():
+            raise UserError(
+                f"{path} is still being trained, and LoRA needs a base model that stays as it is. "
+                "Wait for that run to end, or give --init-from one of its step-N.pt files."
+            )
+    if base:
+        remember_run(out)
+    if step < plan.cfg.steps and not options.force and out.is_dir() and any(out.iterdir()):
+        refuse_what_runs_need(out, changed, own_run=out)
 
 
 def record_edits(plan: Plan, model: GPTModel) -> tuple[Edits, list[str]]:
