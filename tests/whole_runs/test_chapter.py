@@ -150,7 +150,7 @@ def test_quoted_code_commands_and_links_are_current(page):
             assert "\n".join(stripped(quoted)) in "\n".join(stripped(text_of(ROOT / source))), (
                 quoted
             )
-    flags = interface.flags(ROOT)
+    flags = interface.flags(ROOT, ())
     for words in re.findall(r"^gptspeed (?:train|orig) (.*)", text, re.MULTILINE):
         assert {w for w in shlex.split(words, comments=True) if w[:2] == "--"} <= flags[
             "train"
