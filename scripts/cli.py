@@ -11,6 +11,7 @@ COMMANDS = {
     "train": ("ch05_training_speed/01_opt_single_gpu.py", "train with every optimisation"),
     "ddp": ("ch05_training_speed/02_opt_multi_gpu_ddp.py", "train in several processes"),
     "fsdp": ("ch05_training_speed/03_opt_multi_gpu_fsdp.py", "the same, with the model sharded"),
+    "doctor": ("scripts/doctor.py", "find what is wrong or slow in any training script"),
     "plan": ("scripts/plan.py", "say whether a run would fit, and how long it would take"),
     "prepare": ("scripts/prepare.py", "tokenise ahead of a run"),
     "check-precision": ("scripts/check_precision.py", "show what this machine really computes"),

@@ -1,0 +1,153 @@
+"""What is wrong: where the numbers are not computed as the script's author would think."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..precision import DTYPE_NAMES
+from .findings import Evidence, Finding
+from .settings import HALF
+from .steps import weights_of
+from .trace import Operator
+
+STEPS_AHEAD = 10_000  # a 32-bit count is a fault if it would go wrong within so many steps
+TF32_ON = 'torch.set_float32_matmul_precision("high")'
+
+
+def find_faults(seen: Evidence) -> list[Finding]:
+    checks = (tf32, dead_autocast, emulated_precision, unscaled_fp16, inexact_counts)
+    return [finding for check in checks for finding in check(seen)]
+
+
+def tf32(seen: Evidence) -> Iterator[Finding]:
+    matmuls, fp32, place = seen.matmuls(), seen.matmuls(torch.float32), seen.settings.tf32
+    # On a card that has TF32, the switch still serves whatever runs outside an autocast.
+    if seen.tf32_is_on and matmuls and not fp32 and not (seen.hardware.tf32 and seen.autocasts):
+        evidence = f"TF32 is on, but none of a step's {len(matmuls)} matmuls is in fp32."
+        fix = "Delete the line: it changes nothing."
+        yield Finding("dead_tf32", place or matmuls[0].stack.own(), evidence, fix)
+    elif place is None and tf32_would_act(seen):  # whoever switches it off has a reason
+        evidence = f"{seen.share_of_flops(fp32):.0%} of the FLOPs are in fp32, and TF32 is off."
+        yield Finding("missing_tf32", fp32[0].stack.own(), evidence, TF32_ON)
+
+
+def tf32_would_act(seen: Evidence) -> bool:
+    """Convolutions have a switch of their own, which is on from the start."""
+    matmuls = [op for op in seen.matmuls(torch.float32) if "mm" in op.name]
+    return seen.hardware.tf32 and not seen.tf32_is_on and seen.share_of_flops(matmuls) > 0.1
+
+
+def dead_autocast(seen: Evidence) -> Iterator[Finding]:
+    device, dtypes = seen.device.type, {op.dtype for op in seen.forward if op.flops}
+    for place, device_type, dtype in seen.autocasts:
+        if all(autocast.device_type != device for autocast in seen.autocasts):
+            evidence = f'This autocast is for "{device_type}", but the weights are on "{device}".'
+        elif dtypes and not dtypes & set(HALF):
+            evidence = "This autocast lowered no matmul of the forward pass."
+        else:
+            continue
+        fp32_share = seen.share_of_flops(seen.matmuls(torch.float32))
+        evidence += f" {fp32_share:.0%} of the FLOPs are in fp32."
+        fix = f'with torch.autocast("{device}", torch.bfloat16):  # around the model and the loss'
+        if not seen.hardware.bf16:
+            fix = instead_of_emulation(seen)
+        if dtype in HALF:
+            yield Finding("dead_autocast", place, evidence, fix)
+
+
+def instead_of_emulation(seen: Evidence) -> str:
+    if seen.hardware.tensor_cores and seen.hardware.fp16:
+        return f'Use torch.autocast("{seen.device.type}", torch.float16), and a GradScaler.'
+    return "Use plain fp32 on this device."
+
+
+def emulated_precision(seen: Evidence) -> Iterator[Finding]:
+    for dtype, name in DTYPE_NAMES.items():
+        matmuls = [] if seen.is_native(dtype) else seen.matmuls(dtype)
+        if (share := seen.share_of_flops(matmuls)) > 0.01:
+            places = [a.place for a in seen.autocasts if a[1:] == (seen.device.type, dtype)]
+            cast = seen.settings.cast if matmuls[0].phase == "forward" else None
+            place = places[0] if places else cast or matmuls[0].stack.own()
+            evidence = f"{share:.0%} of the FLOPs are in {name}, which this device only emulates."
+            yield Finding("emulated_precision", place, evidence, instead_of_emulation(seen))
+
+
+def unscaled_fp16(seen: Evidence) -> Iterator[Finding]:
+    """Backward starts from 1. If the loss was scaled, by whatever means, it is soon far larger."""
+    backward = [op for op in seen.operators if op.phase == "backward"]
+    first = next((op for op in backward if op.flops and op.dtype == torch.half), None)
+    before = backward[: backward.index(first)] if first else []
+    if first and all(abs(op.numbers[-1]) < 8 for op in before if op.numbers):
+        evidence = (
+            "Backward runs in fp16 with no loss scaling. In one gradient, "
+            f"{max(seen.trace.underflows, default=0):.1%} of the entries became zero."
+        )
+        fix = (
+            f'scaler = torch.amp.GradScaler("{seen.device.type}"), and in each step '
+            "scaler.scale(loss).backward(); scaler.step(optimizer); scaler.update()"
+        )
+        yield Finding("unscaled_fp16", first.stack.own(), evidence, fix)
+
+
+def inexact_counts(seen: Evidence) -> Iterator[Finding]:
+    sums = [op for op in seen.trace.operators if len(op.numbers) > 1]
+    faults = {op.stack.own(): evidence for op in sums if (evidence := why_inexact(op))}
+    fix = "Keep counts in torch.int64 or a Python int, and other sums in fp32."
+    return (Finding("inexact_count", place, evidence, fix) for place, evidence in faults.items())
+
+
+def why_inexact(op: Operator) -> str:
+    dtype, (*terms, result) = op.dtype, op.numbers
+    if dtype == torch.bool or dtype.itemsize > 4 or dtype.is_complex:
+        return ""
+    limit = int(2 / torch.finfo(dtype).eps) if dtype.is_floating_point else torch.iinfo(dtype).max
+    kept = f"is kept in {DTYPE_NAMES.get(dtype, dtype)}, which counts only to {limit:,}"
+    if len(terms) == 1:
+        return f"A count {kept}: {terms[0]:,} became {result:,.0f}." if terms[0] > limit else ""
+    chain = [op]  # the additions that led to this one
+    while len(chain) < 99 and (before := [p for p in chain[-1].parents if len(p.numbers) == 3]):
+        chain.append(before[0])
+    spans_steps, is_count = chain[-1].step is not op.step, all(term % 1 == 0 for term in terms)
+    if dtype.itemsize <= 2:
+        is_wrong = is_count and result != sum(terms)
+        is_fault = spans_steps or (op.node is None and (is_wrong or len(chain) >= 8))
+    else:
+        passes_limit = is_count and abs(result) + STEPS_AHEAD * min(map(abs, terms)) > limit
+        is_fault = spans_steps and (passes_limit or (result == terms[0] and abs(terms[1]) > 1e-3))
+    addition = f"{terms[0]:,.10g} + {terms[1]:,.10g} gave {result:,.10g}"
+    return f"A running sum {kept}: {addition}." if is_fault else ""
+
+
+def sample_16_bit_weights(seen: Evidence) -> dict[Tensor, Tensor]:
+    weights = weights_of(*seen.trace.steps.optimizers)
+    return {weight: sample(weight).clone() for weight in weights if weight.dtype in HALF}
+
+
+def lost_updates(seen: Evidence, before: dict[Tensor, Tensor]) -> Iterator[Finding]:
+    """Compares the weights with the samples from before the step that has just ended."""
+    steps = seen.trace.steps
+    groups = [group for optimizer in steps.optimizers for group in optimizer.param_groups]
+    learning = [w for group in groups if group.get("lr", 1) > 0 for w in group["params"]]
+    stuck, due, frozen = 0.0, 0.0, 0
+    for weight in learning:
+        if weight in before and weight.grad is not None and not weight.grad.is_sparse:
+            has_gradient = sample(weight.grad) != 0
+            still = int(((sample(weight) == before[weight]) & has_gradient).sum())
+            count, scale = int(has_gradient.sum()), weight.numel() / max(len(has_gradient), 1)
+            stuck, due = stuck + still * scale, due + count * scale
+            frozen += count >= 16 and still > 0.9 * count
+    if frozen or stuck > 0.05 * due:
+        evidence = (
+            f"The weights are {DTYPE_NAMES[next(iter(before)).dtype]}. {stuck / due:.1%} of those "
+            f"with a gradient did not move in an update, and {frozen} of {len(before)} tensors "
+            "hardly changed."
+        )
+        fix = "Leave the weights in fp32, and lower only the matmuls, with torch.autocast."
+        yield Finding("lost_updates", seen.settings.cast or steps.stack.own(), evidence, fix)
+
+
+def sample(tensor: Tensor) -> Tensor:
+    local = tensor.detach()
+    values = (local.to_local() if hasattr(local, "to_local") else local).flatten()
+    return values[:: len(values) // 20_000 | 1]  # an odd stride meets every column

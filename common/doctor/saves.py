@@ -1,0 +1,108 @@
+"""Keep a trial from replacing a checkpoint.
+
+Skipping torch.save is not enough. A script may open the file first, which empties it. It may save
+under a temporary name and rename that. And it may delete older checkpoints to make room.
+"""
+
+import builtins
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from ..support.errors import UserError
+from .patches import intercept
+
+SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".distcp")
+
+
+class SkippedSaves:
+    def __init__(self, undo: ExitStack) -> None:
+        self.paths: list[Path] = []
+        self._open = io.open
+        handlers: list[tuple[Any, str, Callable]] = [
+            (torch, "save", self._save),
+            (torch.serialization, "save", self._save),
+            (torch.jit, "save", self._save),
+            (builtins, "open", self._open_file),
+            (io, "open", self._open_file),
+            (os, "replace", self._rename),
+            (os, "rename", self._rename),
+            (shutil, "move", self._rename),
+            (os, "remove", self._delete),
+            (os, "unlink", self._delete),
+            (shutil, "rmtree", self._delete),
+            (torch.multiprocessing, "spawn", refuse_to_spawn),
+        ]
+        if find_spec("safetensors"):  # save_file and save_model both end in this function
+            handlers.append((import_module("safetensors.torch"), "serialize_file", self._save))
+        if "WORLD_SIZE" in os.environ:
+            handlers.append((import_module("torch.distributed.checkpoint"), "save", self._shards))
+        for owner, name, handler in handlers:
+            undo.enter_context(intercept(owner, name, handler))
+
+    def explain(self, error: BaseException) -> bool:
+        """Whether the script failed only because it wanted to read what it had saved."""
+        return isinstance(error, OSError) and any(path.name in str(error) for path in self.paths)
+
+    def _skip(self, target: Any) -> None:
+        if (path := as_path(target)) and path not in self.paths:
+            self.paths.append(path)
+
+    def _save(self, save: Callable, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(f, io.BytesIO):  # this is also how a tensor is pickled
+            save(obj, f, *args, **kwargs)
+        else:
+            self._skip(as_path(f) or getattr(f, "name", None))
+
+    def _shards(self, save: Callable, *args: Any, **kwargs: Any) -> None:
+        self._skip(kwargs.get("checkpoint_id"))
+
+    def _open_file(self, open_: Callable, file: Any, mode: str = "r", *args: Any, **kw: Any) -> IO:
+        path = as_path(file) if "w" in mode else None
+        if path and not path.is_dir() and (path.suffix in SUFFIXES or self._holds_checkpoint(path)):
+            self._skip(path)
+            with tempfile.TemporaryFile() as scratch:
+                file = os.dup(scratch.fileno())
+        return open_(file, mode, *args, **kw)
+
+    def _rename(self, rename: Callable, src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
+        was_skipped = as_path(src) in self.paths
+        if not (was_skipped or self._holds_checkpoint(src) or self._holds_checkpoint(dst)):
+            return rename(src, dst, *args, **kwargs)
+        self._skip(dst)
+        return dst
+
+    def _delete(self, delete: Callable, path: Any, *args: Any, **kwargs: Any) -> None:
+        was_never_written = as_path(path) in self.paths and not Path(path).exists()
+        if not (was_never_written or self._holds_checkpoint(path)):
+            delete(path, *args, **kwargs)
+
+    def _holds_checkpoint(self, target: Any) -> bool:
+        with suppress(OSError):
+            if (path := as_path(target)) and path.is_dir():
+                return any(self._holds_checkpoint(file) for file in path.rglob("*.*"))
+            if path and path.is_file() and path.stat().st_size:
+                with self._open(path, "rb") as file:
+                    start = file.read(300)  # torch.save writes a zip file that starts with data.pkl
+                return path.suffix in SUFFIXES or (start[:2] == b"PK" and b"data.pkl" in start)
+        return False
+
+
+def refuse_to_spawn(*args: Any, **kwargs: Any) -> None:
+    raise UserError(
+        "The doctor can neither watch the processes of torch.multiprocessing.spawn nor skip their "
+        "saves. Start the ranks with torchrun, or train in one process."
+    )
+
+
+def as_path(target: Any) -> Path | None:
+    return Path(os.fsdecode(target)).absolute() if isinstance(target, str | os.PathLike) else None

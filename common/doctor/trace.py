@@ -1,0 +1,205 @@
+"""Record every operator of a step: its line, shapes, dtype, time and memory, and what fed it."""
+
+import os
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from ..measure.counts import as_kernel, tensors_in
+from ..measure.timing import now
+from .places import Place, Stack, current_stack, frames
+from .settings import HALF
+from .steps import BETWEEN, Step, Steps, weights_of
+
+READS_A_VALUE = ("_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2")
+HOLDERS = {"backward": "gradients", "optimizer": "the optimizer"}  # of what each phase makes
+
+
+@dataclass(eq=False)
+class Operator:
+    name: str
+    step: Step = field(repr=False)
+    phase: str
+    stack: Stack
+    seconds: float
+    input_shapes: list[torch.Size]
+    shape: torch.Size  # of its first result
+    dtype: torch.dtype  # of that result, or of a matmul's inputs
+    parents: list["Operator"] = field(repr=False)  # those that wrote its inputs
+    waits: bool
+    flops: int = 0
+    bytes_moved: int = 0  # 0 for a view
+    node: int | None = None  # autograd's number for it, if autograd was recording
+    numbers: tuple[float, ...] = ()  # if its result is one number: the terms, and then the result
+
+    @property
+    def place(self) -> Place:
+        return self.stack.innermost
+
+
+class Trace(TorchDispatchMode):
+    """Sits below autocast, so it sees tensors as the kernels do."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, steps: Steps) -> None:
+        super().__init__()
+        self.steps, self._process = steps, os.getpid()
+        self.operators: list[Operator] = []
+        self.model: Any = None  # the outermost module of the largest matmul
+        self.underflows: list[float] = []  # the shares that became zero, in fp16's backward pass
+        self.live: Counter[str | Place] = Counter()  # bytes, by what holds them
+        self.peak: Counter[str | Place] = Counter()
+        self._writers: dict[int, Operator] = {}  # by the storage that they wrote
+        self._held: dict[int, weakref.finalize] = {}
+        self._nodes_run: set[int] = set()
+        self._most_flops = 0
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Compiled code would hide its operators, so it runs uncompiled meanwhile."""
+        weights = weights_of(*self.steps.optimizers)
+        self._hold("weights", weights)
+        self._hold("gradients", [weight.grad for weight in weights])
+        self._hold("the optimizer", [list(each.state.values()) for each in self.steps.optimizers])
+        try:
+            with torch.compiler.set_stance("force_eager"), self:
+                yield
+        finally:
+            for release in list(self._held.values()):
+                release.detach()
+            self._name_phases()
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, steps, phase = kwargs or {}, self.steps, self.steps.phase
+        inputs = tensors_in((args, kwargs))
+        is_ordinary = hasattr(func, "overloadpacket") and all(map(is_dense, inputs))
+        is_scripts = phase != "doctor" and os.getpid() == self._process  # not a loader's worker
+        if not (is_ordinary and is_scripts) or steps.is_recording_a_graph:
+            return func(*args, **kwargs)
+        name = func.overloadpacket.__name__
+        terms = terms_of(name, args, kwargs) if phase == BETWEEN else ()
+        start = now(steps.device)
+        result = func(*args, **kwargs)
+        seconds = now(steps.device) - start
+        outputs = tensors_in(result)
+        if not (outputs or inputs) or not all(map(is_dense, outputs)):
+            return result
+        first = (outputs or inputs)[0]
+        op = Operator(
+            name,
+            steps.current,
+            phase,
+            current_stack() if phase == BETWEEN else steps.stack,
+            seconds,
+            [tensor.shape for tensor in inputs],
+            first.shape,
+            first.dtype,
+            [p for tensor in inputs if (p := self._writers.get(id(tensor.untyped_storage())))],
+            makes_python_wait(name, args, kwargs, inputs + outputs),
+        )
+        if kernel := as_kernel(func, args, kwargs, result):
+            op.flops, op.bytes_moved = kernel.flops, kernel.bytes_moved
+            op.dtype = kernel.dtype if kernel.flops else op.dtype
+            self._hold(HOLDERS.get(phase, op.place), outputs)
+            self._writers |= {id(tensor.untyped_storage()): op for tensor in outputs}
+            if first.numel() == 1 and (terms or phase == "backward"):
+                op.numbers = (*terms, first.item())
+        if phase == BETWEEN:
+            self._note_forward(op, inputs)
+        elif phase == "backward" and (node := torch._C._current_autograd_node()):
+            self._nodes_run.add(node._sequence_nr())
+            can_repeat = kernel and not func._schema.is_mutable and len(self.underflows) < 20
+            if can_repeat and first.dtype == torch.half:
+                self.underflows.append(share_of_underflows(func, args, kwargs, first))
+        self.operators.append(op)
+        return result
+
+    def _note_forward(self, op: Operator, inputs: list[Tensor]) -> None:
+        is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+        in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        if in_function:  # autograd records a custom function as one node, and it is fused already
+            op.stack = op.stack._replace(by_hand=False)
+        if is_recorded or in_function:
+            op.node = torch._C._autograd._get_sequence_nr() - 1
+            if op.flops > self._most_flops and op.stack.module_depth:
+                call = next(frame for frame in frames() if frame.f_code.co_name == "_call_impl")
+                self.model, self._most_flops = call.f_locals["self"], op.flops
+
+    def _hold(self, holder: str | Place, tensors: Any) -> None:
+        for tensor in filter(is_dense, tensors_in(tensors)):
+            if (key := id(storage := tensor.untyped_storage())) not in self._held:
+                size = storage.nbytes() if tensor.device == self.steps.device else 0
+                self.live[holder] += size
+                self._held[key] = weakref.finalize(storage, self._release, key, holder, size)
+        if self.live.total() > self.peak.total():
+            self.peak = self.live.copy()
+
+    def _release(self, key: int, holder: str | Place, size: int) -> None:
+        self.live[holder] -= size
+        self._writers.pop(key, None)
+        del self._held[key]
+
+    def _name_phases(self) -> None:
+        """Forward is what backward went through. What fed it from outside the model is data."""
+        for op in self.operators:
+            if op.phase == BETWEEN and op.node in self._nodes_run:
+                op.phase = "forward"
+        for op in reversed(self.operators):
+            for parent in op.parents if op.phase in ("forward", "data") else ():
+                if parent.phase == BETWEEN:
+                    is_model = parent.stack.module_depth or parent.flops
+                    parent.phase = "forward" if is_model else "data"
+            if op.phase == BETWEEN and op.flops:
+                op.phase = "evaluation"
+
+
+def is_dense(tensor: Tensor) -> bool:
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta or is_wrapped)
+
+
+def share_of_underflows(func: Any, args: tuple, kwargs: dict, result: Tensor) -> float:
+    """Runs an fp16 operator again in fp32, to see which of its zeros are false."""
+
+    def widened(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.float() if value.dtype == torch.half else value
+        return torch.float32 if value is torch.half else value
+
+    with suppress(RuntimeError):  # some kernels exist only for 16 bits
+        exact = tensors_in(func(*tree_map(widened, args), **tree_map(widened, kwargs)))[0]
+        return int(((exact != 0) & (result == 0)).sum()) / max(int(exact.count_nonzero()), 1)
+    return 0.0
+
+
+def terms_of(name: str, args: tuple, kwargs: dict) -> tuple[float, ...]:
+    """For an addition of single numbers, its two terms. For a count in 16 bits, the true count."""
+    if name in ("add", "add_") and all(tensor.numel() == 1 for tensor in tensors_in(args)):
+        left, right = (a.item() if isinstance(a, Tensor) else a for a in args[:2])
+        return left, right * kwargs.get("alpha", 1)
+    if name in ("sum", "_to_copy") and (kwargs.get("dtype") or args[0].dtype) in HALF:
+        values = args[0]
+        if name == "sum" and len(args) == 1 and bool(((values == 0) | (values == 1)).all()):
+            return (int(values.count_nonzero()),)
+        if values.numel() == 1 and not values.is_floating_point():
+            return (int(values),)
+    return ()
+
+
+def makes_python_wait(name: str, args: tuple, kwargs: dict, tensors: list[Tensor]) -> bool:
+    on_host = {tensor.is_cpu for tensor in tensors}
+    if name in ("_to_copy", "copy_"):
+        return len(on_host) == 2 and not (kwargs.get("non_blocking") or True in args[2:])
+    picks_by_mask = name == "index" and any(t.dtype == torch.bool for t in tensors[1:-1])
+    return False in on_host and (name in READS_A_VALUE or picks_by_mask)

@@ -1,0 +1,255 @@
+"""What the doctor finds in a loop on the CPU, and what it leaves alone."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+from common.doctor import estimates, timings
+from common.doctor.front import doctor
+from common.doctor.report import HEADINGS, Report
+from common.measure.ratio import Ratio
+from helpers import ROOT
+from patients import FAULTS, SCALED, autocast, lines_of, marked_lines, remedies, write
+
+HERE = "  # here"
+TF32 = 'torch.set_float32_matmul_precision("high")'
+BF16 = autocast("bfloat16")
+BOOK = {
+    "top": "from llms_from_scratch.ch04 import GPTModel",
+    "model": "GPTModel(dict(vocab_size=9000, context_length=64, emb_dim=16, n_heads=2, n_layers=2, "
+    "drop_rate=0.0, qkv_bias=False))",
+    "optimizer": "torch.optim.AdamW(model.parameters())" + HERE,
+    "batch": "x = torch.randint(9000, (2, 64))",
+    "loss": "F.cross_entropy(model(x).flatten(0, 1), x.flatten())" + HERE,
+}
+
+
+@pytest.fixture
+def diagnose(monkeypatch):
+    capabilities = dict(torch.cpu.get_capabilities())
+    monkeypatch.setattr(timings, "matmul_rate", lambda *args: 1e11)
+    monkeypatch.setattr(estimates, "SECONDS", 0)
+
+    def run(native=("bf16", "fp16"), **parts):
+        has = {f"avx512_{name}": name in native for name in ("bf16", "fp16")}
+        has |= dict.fromkeys(("amx_bf16", "amx_fp16", "fp16_arith"), False)
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities | has)
+        with doctor(seconds=39) as report:
+            runpy.run_path(write(**parts))
+        return report
+
+    return run
+
+
+def running_sum(dtype, term, mark=HERE):
+    return {
+        "top": f"total = torch.zeros((), dtype=torch.{dtype})",
+        "after": f"total += {term}{mark}",
+    }
+
+
+def correct_answers(dtype, mark=HERE):
+    return {"after": f"correct = (targets >= 0).to(torch.{dtype}).sum(){mark}"}
+
+
+PLANTED = [  # the kind, a script that has that fault alone, and its healthy twin
+    ("dead_tf32", BF16 | {"top": TF32 + HERE}, {"top": TF32}),
+    ("dead_tf32", BF16 | {"top": "torch.backends.cuda.matmul.allow_tf32 = True" + HERE}, BF16),
+    ("dead_autocast", autocast("bfloat16", '"cuda"', HERE), autocast("bfloat16, False", '"cuda"')),
+    (
+        "dead_autocast",
+        autocast("bfloat16", mark=HERE)
+        | {"batch": "y = model(inputs)", "loss": "F.cross_entropy(y, targets)"},
+        {"after": "with torch.no_grad(), torch.autocast(device): model(x)"},
+    ),
+    ("emulated_precision", autocast("bfloat16", mark=HERE) | {"native": ()}, {"native": ()}),
+    (
+        "lost_updates",
+        {"setup": "model.to(torch.bfloat16)" + HERE, "batch": "x = inputs.bfloat16()"},
+        BF16 | {"setup": "model[0].bfloat16().requires_grad_(False)"},
+    ),
+    (
+        "unscaled_fp16",
+        autocast("float16") | {"update": f"loss.backward(){HERE}\n    optimizer.step()"},
+        autocast("float16") | SCALED,
+    ),
+    ("inexact_count", running_sum("bfloat16", 300), running_sum("int64", 300, "")),
+    ("inexact_count", running_sum("float32", 8193), running_sum("float32", 1, "")),
+    ("inexact_count", running_sum("float16", "loss.item()"), running_sum("float32", 2.1, "")),
+    ("inexact_count", correct_answers("bfloat16"), correct_answers("float32", "")),
+]
+
+
+@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+@pytest.mark.parametrize(("kind", "planted", "twin"), PLANTED, ids=[case[0] for case in PLANTED])
+def test_a_planted_fault_is_found_at_its_line_and_its_twin_is_healthy(
+    diagnose, kind, planted, twin
+):
+    assert lines_of(diagnose(**twin), *FAULTS) == []
+    assert lines_of(diagnose(**planted), *FAULTS) == [(kind, *marked_lines())]
+
+
+def share_in(report):
+    return float(re.search(r"([\d.]+)%", report["findings"][0]["evidence"])[1])
+
+
+def test_the_share_of_weights_that_did_not_move_is_the_true_one(diagnose):
+    """An update of 1e-3 is lost on a weight of 1, whose neighbours are 4e-3 away, but not on 0."""
+    report = diagnose(
+        model="nn.Linear(32, 8, bias=False, dtype=torch.bfloat16)",
+        setup="model.weight.data.zero_()[:2] = 1",
+        loss="model(torch.ones(32).bfloat16()).sum()",
+    )
+    assert share_in(report) == 25
+
+
+def test_the_share_of_gradients_that_became_zero_is_the_true_one(diagnose):
+    loss = "(model(x).float() * torch.tensor([1e-9] * 6 + [1e-3] * 2)).sum()"
+    assert share_in(diagnose(model="nn.Linear(32, 8)", loss=loss, **autocast("float16"))) == 75
+
+
+def test_the_books_model_has_each_cost_at_its_line(diagnose, capsys):
+    pytest.importorskip("llms_from_scratch")
+    report = diagnose(**BOOK, steps=7)
+    optimizer, loss = marked_lines()
+    assert lines_of(report, "large_logits", "unfused_optimizer", *FAULTS) == [
+        ("large_logits", loss),
+        ("unfused_optimizer", optimizer),
+    ]
+    attention, _, norm, gelu, _ = [
+        Path(found["file"]).read_text(encoding="utf-8").splitlines()[found["line"] - 1]
+        for found in report["findings"]
+    ]
+    assert "queries @ keys" in attention and "x.mean(" in norm and "tanh" in gelu
+    # The line of the loss holds this step's log-probabilities, and so does the step before.
+    logits, weights = 2 * 64 * 9000 * 4, 2 * 9000 * 16 * 4
+    assert report["peak_bytes"][f"patient.py:{loss}"] == pytest.approx(2 * logits, rel=0.01)
+    assert report["peak_bytes"]["weights"] == pytest.approx(weights, rel=0.05)
+    estimated = {name for name, remedy in remedies(report).items() if not remedy["measured"]}
+    assert estimated == {"stored_attention", "large_logits", "unfused_layer"}
+    assert "LayerNorm is written by hand: 8 operators, 5 times a step" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("formula", "name"),
+    [
+        ("x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)", "RMSNorm"),
+        ("x * torch.sigmoid(x)", "SiLU"),
+        ("0.5 * x * (1 + torch.erf(x / 2**0.5))", "exact GELU"),
+        ("F.rms_norm(F.silu(x), (32,)) * torch.sigmoid(x)", None),
+    ],
+)
+def test_only_a_layer_written_by_hand_is_named(diagnose, formula, name):
+    top = f"class Layer(nn.Module):\n    def forward(self, x): return {formula}"
+    model = "nn.Sequential(nn.Linear(32, 32), Layer(), nn.Linear(32, 8))"
+    report = diagnose(top=top, model=model, steps=6)
+    assert [f["evidence"].partition(" is")[0] for f in report["findings"]] == [name] * bool(name)
+    assert list(remedies(report)) == ["unfused_layer"] * bool(name)
+
+
+# These scripts sleep far longer than they compute, so a busy machine does not change the verdict.
+SLOW_LOADER = """class Slow(torch.utils.data.Dataset):
+    def __len__(self): return 99
+    def __getitem__(self, index):
+        time.sleep(0.1)  # here
+        return inputs
+batches = iter(torch.utils.data.DataLoader(Slow(), batch_size=None))"""
+SLOW_EVALUATION = """@torch.no_grad()
+def evaluate():
+    model(inputs), time.sleep(0.3)"""
+
+
+def test_slow_data_is_named_at_the_line_that_takes_the_time(diagnose):
+    report = diagnose(top=SLOW_LOADER, batch="x = next(batches)", steps=10)
+    assert lines_of(report, "slow_data") == [("slow_data", *marked_lines())]
+    assert report["limit"] == "data" and report["remedies"][0]["name"] == "slow_data"
+    assert sum(report["shares"].values()) == pytest.approx(1)
+
+
+def test_slow_evaluation_is_named_at_its_call(diagnose):
+    report = diagnose(top=SLOW_EVALUATION, after="if step % 2: evaluate()" + HERE, steps=10)
+    assert lines_of(report, "slow_evaluation", "slow_data") == [
+        ("slow_evaluation", *marked_lines())
+    ]
+
+
+def test_remedies_are_switched_on_in_turns_and_all_is_put_back(diagnose, monkeypatch):
+    def torchs():
+        owners = torch, torch._C, torch.autograd, torch.autocast, torch.nn.Module, torch.optim.AdamW
+        names = [
+            "save",
+            "_set_cublas_allow_tf32",
+            "_engine_run_backward",
+            "__enter__",
+            "_apply",
+            "__init__",
+        ]
+        return [*map(getattr, owners, names), open, torch._C._len_torch_dispatch_stack()]
+
+    monkeypatch.setattr(torch, "log_of_steps", log := [], raising=False)
+    before = torchs()
+    report = diagnose(
+        setup="model[0].register_forward_hook(lambda *a: torch.log_of_steps.append([a[2].dtype]))",
+        optimizer="torch.optim.AdamW(model.parameters())",
+        batch="x, is_fused = inputs, optimizer.param_groups[0]['fused']",
+        after="torch.log_of_steps[-1].append(is_fused)",
+        steps=999,
+    )
+    lowered = "".join("1" if step[0] == torch.bfloat16 else "0" for step in log)
+    fused = "".join("1" if step[1:] == [True] else "0" for step in log)
+    assert "01100110" in lowered and "01100110" in fused and len(log) < 60
+    assert [torch.bfloat16, True] not in log and torchs() == before
+    for remedy in (remedies(report)[name] for name in ("bf16", "unfused_optimizer")):
+        assert remedy["measured"] and remedy["low"] <= remedy["gain"] <= remedy["high"]
+    gains = [remedy["gain"] for remedy in report["remedies"]]
+    assert gains == sorted(gains, reverse=True)
+
+
+def test_a_measured_gain_is_that_of_the_switch(diagnose):
+    slow = "model[0].register_forward_hook(lambda *a: time.sleep(0.2 * (a[2].itemsize == 2)))"
+    report = diagnose(native=(), setup=slow, steps=24, **BF16)
+    assert remedies(report)["emulated_precision"]["gain"] > 2
+
+
+def test_gains_in_one_part_multiply_and_savings_in_others_add():
+    def remedy(name, gain):
+        return estimates.Remedy(name, Ratio(gain, gain, gain, 4), True, [], "")
+
+    # Of 10 s, the model takes 8. Two remedies each halve that, and a third saves 1 of the other 2.
+    chosen = [remedy("bf16", 10 / 6), remedy("compile", 10 / 6), remedy("unfused_layer", 1.5)]
+    chosen.append(remedy("unfused_optimizer", 10 / 9))
+    report = Report("", 0, [], chosen, {"forward": 8, "optimizer": 2}, {}, {}, [], [])
+    assert report.best_together() == (
+        ["bf16", "compile", "unfused_optimizer"],
+        pytest.approx(10 / 3),
+    )
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"update": "loss.backward()\n    if step % 3 == 2: optimizer.step()", "steps": 12},
+        {
+            "setup": "second = torch.optim.SGD(model[0].parameters(), 0.1)",
+            "update": "loss.backward(); optimizer.step(); second.step()",
+        },
+        {"update": "optimizer.step(lambda: F.cross_entropy(model(x), targets).backward())"},
+        {"setup": "torch.optim.SGD(model.parameters(), 0.1).step()", "steps": 6},
+    ],
+    ids=["accumulation", "two optimizers", "a closure", "a trial optimizer"],
+)
+def test_a_step_is_one_update_of_the_main_optimizer(diagnose, parts):
+    report = diagnose(**parts)
+    assert report["steps"] == 4 and report["findings"] == []
+    assert all(report["shares"][phase] > 0 for phase in ("backward", "optimizer"))
+
+
+def test_each_heading_is_in_the_chapter_and_each_name_in_the_manual():
+    chapter = (ROOT / "ch05_training_speed" / "README.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs" / "doctor.md").read_text(encoding="utf-8")
+    headings = re.findall(r"^##+ (?:\d+\. )?(.*)", chapter, re.MULTILINE)
+    assert not set(HEADINGS.values()) - set(headings)
+    assert not [name for name in HEADINGS if f"`{name}`" not in manual]
