@@ -113,7 +113,10 @@ def measure(rung: Rung, shared: Shape | None, args: Namespace) -> tuple[dict, di
     progress(f"{rung.name} ({shape})")
     with ExitStack() as stack:
         below, above = (_start(stack, each, args.device) for each in (lower, upper))
-        counts = [_count(lower, below, args.device), _count(upper, above, args.device)]
+        with ExitStack() as only_to_count:
+            sides = (lower, below), (upper, above)
+            twins = [_in_sight(only_to_count, *side, args.device) for side in sides]
+            counts = [_count(lower, twins[0]), _count(upper, twins[1])]
         for contestant in (below, above):
             contestant.warm_up(args.steps)
         ratio = take_turns(above, below, args.seconds, args.rounds)
@@ -132,14 +135,17 @@ def measure(rung: Rung, shared: Shape | None, args: Namespace) -> tuple[dict, di
     return first, judge(upper, lower, reference) | counts[1] | {"below": first}
 
 
-def _count(rung: Rung, contestant: Contestant, device: str) -> dict:
+def _in_sight(stack: ExitStack, rung: Rung, contestant: Contestant, device: str) -> Contestant:
     """The compiler and CUDA graphs hide their kernels, so such a step is counted without them."""
-    with ExitStack() as stack:
-        if rung.flags["compile"] or rung.flags["cuda_graphs"]:
-            in_sight = replace(rung, flags=rung.flags | {"compile": False, "cuda_graphs": False})
-            contestant = _start(stack, in_sight, device)
-        contestant.run(1)  # The first step also makes AdamW's averages.
-        return contestant.count(as_if_compiled=bool(rung.flags["compile"]))
+    if not (rung.flags["compile"] or rung.flags["cuda_graphs"]):
+        return contestant
+    flags = rung.flags | {"compile": False, "cuda_graphs": False}
+    return _start(stack, replace(rung, flags=flags), device)
+
+
+def _count(rung: Rung, contestant: Contestant) -> dict:
+    contestant.run(1)  # The first step also makes AdamW's averages.
+    return contestant.count(as_if_compiled=bool(rung.flags["compile"]))
 
 
 def _at_shape(rung: Rung, shape: Shape) -> Rung:

@@ -6,8 +6,11 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import psutil
 
 from common.commands.launcher import local_launch
 from common.formats.metrics import read_metrics, read_summary
@@ -43,6 +46,17 @@ def run(words: Sequence[object], env: Mapping[str, str] | None = None) -> str:
     if done.returncode:
         raise UserError(last_words(done.stderr, done.returncode))
     return done.stdout
+
+
+def kill_with_children(process: subprocess.Popen) -> None:
+    family = []
+    with suppress(psutil.Error):
+        if process.poll() is None:
+            family = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    for member in family:
+        with suppress(psutil.Error):
+            member.kill()
 
 
 def last_words(errors: str, status: int) -> str:

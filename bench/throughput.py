@@ -60,7 +60,7 @@ def peer_jobs(base: Job, precision: Precision) -> dict[str, tuple[str, Job]]:
     if ours.onednn:
         lent = replace(base, reuse_memory=ours.reuse_memory, onednn=True)
         jobs["book, eager, our allocator and oneDNN"] = GROUPS[3], lent
-    if precision.hardware.device_type == "cuda" and precision.hardware.bf16:
+    if precision.name == "bf16":
         recipe = replace(base, mode="pure-bf16", model=base.model | {"vocab_size": 50304})
         jobs["book, pure bf16, compiled"] = "the book's optimised recipe", recipe
     return jobs
@@ -118,13 +118,13 @@ def compare(
     timings, failures = {}, {}
     peers: dict[str, dict] = {}
     with started_script(TUNED, flags, tokens) as ours:  # it stays, while the peers come and go
-        ours.warm_up(args.steps)
         for name in named:
             progress(f"{preset}, dropout {dropout}, {precision.name}: {name}")
             words = [*command(ROOT / "bench" / "peer.py"), json.dumps(asdict(jobs[name][1]))]
             try:
                 with started([*words, "--turns"], tokens) as peer:
-                    peer.warm_up(args.steps)
+                    for side in (peer, ours):  # On the first occasion, both start up together.
+                        side.warm_up(args.steps)
                     ratio = take_turns(ours, peer, seconds, args.rounds, [*matmuls.values()])
             except UserError as error:
                 if ours.process.poll() is not None:
@@ -173,11 +173,14 @@ def compare(
     return result
 
 
-def stand_in_tokenizer() -> str:
+def stand_in_tokenizer(size: int = 50257) -> str:
     """GPT-2's number of tokens, without its download. Which they are makes no step faster."""
-    folder, vocab = cache_folder("benchmark-tokenizer-v1"), dict(load_tokenizer("bytes").vocab)
+    folder, vocab = (
+        cache_folder(f"benchmark-tokenizer-{size}-v1"),
+        dict(load_tokenizer("bytes").vocab),
+    )
     letters = [letter for letter in vocab if len(letter) == 1]
-    pairs = list(islice(product(letters, letters), 50257 - len(vocab)))
+    pairs = list(islice(product(letters, letters), size - len(vocab)))
     vocab |= {a + b: token for token, (a, b) in enumerate(pairs, start=len(vocab))}
     with cache_lock(folder / "vocab.json"):
         write_text(folder / "vocab.json", json.dumps(vocab))

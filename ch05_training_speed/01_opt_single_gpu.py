@@ -16,7 +16,7 @@ from common import faster, session
 from common.data import with_divisors
 from common.distributed import World, one_process
 from common.fp8 import convert_to_fp8
-from common.kernels.apply import use_tuned_kernels
+from common.kernels.choose import choose_kernels
 from common.kernels.cuda_graphs import CudaGraphs
 from common.optim import build_optimizer, clip_gradients, learning_rate
 from common.precision import choose_precision, detect_hardware
@@ -36,23 +36,28 @@ def train(options: session.Options, world: World) -> Path:
 
     model = session.initial_model(cfg, plan.weights, plan.edit)  # plain, but for --edit or --lora
     on = cfg.speedups  # those that act on this device, unless a flag says otherwise
+    kernels = choose_kernels(model, on, precision)  # faster.py's own forms, or tuned ones
     if on.mask_on_the_fly:
         faster.make_masks_on_the_fly(model)
     if on.native_layers:
-        faster.use_native_layers(model)
+        faster.use_native_layers(model, kernels.rms_norm)
     if on.fused_attention:
         faster.fuse_attention(model)
     if on.pad_vocab:
         faster.pad_vocabulary(model)
     if on.chunked_loss:
-        faster.chunk_loss(model, answers_only=bool(cfg.instructions))
+        faster.chunk_loss(model, kernels.loss, answers_only=bool(cfg.instructions))
     if on.recompute_gelu:
-        faster.recompute_gelu(model)
+        faster.recompute_gelu(model, kernels.feed_forward)
     if on.activation_checkpointing:
         faster.checkpoint_blocks(model)
+    if on.cast_frozen:
+        faster.cast_frozen_matrices(model, precision.dtype)
     if precision.name == "fp8":
         convert_to_fp8(model.trf_blocks, precision.hardware)
-    use_tuned_kernels(model, on, precision)  # the same sums, in the form that suits the processor
+    faster.use_kernels(model, kernels.others)
+    if on.compile:
+        faster.compile_blocks(model)
     model.to(device)
 
     optimizer = build_optimizer(model, cfg, precision)  # fused AdamW, or Muon
@@ -61,8 +66,7 @@ def train(options: session.Options, world: World) -> Path:
     # Unless the precision is fp16 the scaler is disabled, and its calls pass straight through.
     scaler = torch.amp.GradScaler(device.type, enabled=precision.loss_scaling)
     # Training goes through `forward`. The plain `model` is what is evaluated and saved.
-    forward = torch.compile(model, dynamic=False) if on.compile else model
-    forward = CudaGraphs(forward, precision) if on.cuda_graphs else forward
+    forward = CudaGraphs(model, precision) if on.cuda_graphs else model
 
     with session.Run(plan, model, optimizer, scaler) as run:
         cfg = session.warm_up(run, forward)  # a trial pass finds the settings that work here

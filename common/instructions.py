@@ -20,7 +20,9 @@ from .loss import IGNORED
 from .text.chat.dataset import InstructionSet, Record
 from .text.dataset import Dataset
 
-SORTED_TOGETHER = 32  # batches. With more, a record would meet the same others in every epoch.
+BATCHES_PER_BUCKET = 32  # With more, a record would meet the same others in every epoch.
+SORTED_TOGETHER = BATCHES_PER_BUCKET  # its name up to release 0.4
+MOST_LENGTHS = 6  # A GPU, like the compiler, prepares itself anew for each shape that it meets.
 
 
 def padded(records: Sequence[Record], length: int = 0) -> Tensor:
@@ -33,6 +35,16 @@ def padded(records: Sequence[Record], length: int = 0) -> Tensor:
     return torch.from_numpy(pair)
 
 
+def _few_lengths(lengths: np.ndarray) -> list[int]:
+    """The lengths to pad to. Start from all, and keep dropping the one that saves least padding."""
+    kept, records = np.unique(-(-lengths // 8) * 8, return_counts=True)  # tensor cores like eights
+    while len(kept) > MOST_LENGTHS:
+        cheapest = (records[:-1] * np.diff(kept)).argmin()
+        records[cheapest + 1] += records[cheapest]
+        kept, records = np.delete(kept, cheapest), np.delete(records, cheapest)
+    return kept.tolist()
+
+
 class InstructionData(TrainingData):
     """An epoch holds each record once, so its last batch may be short."""
 
@@ -40,6 +52,8 @@ class InstructionData(TrainingData):
         super().__init__(dataset, cfg, world)
         self._lengths = np.array([len(record) for record in self.train])
         self._steps_per_epoch = math.ceil(len(self.train) / cfg.batch_size)
+        any_shape_will_do = world.device.type == "cpu" and not cfg.speedups.compile
+        self._padded_lengths = [] if any_shape_will_do else _few_lengths(self._lengths)
 
     def micro_batches(self, step: int) -> list[Batch]:
         records = [self.train[number] for number in self._batch(step)]
@@ -60,9 +74,8 @@ class InstructionData(TrainingData):
         return int(epochs * self._lengths.sum() + self._tokens_so_far[place]) if step else 0
 
     def _one_pass(self, records: list[Record]) -> Batch:
-        length = 0
-        if self.cfg.speedups.compile:  # each new shape is compiled anew, so allow only a few
-            length = 2 ** math.ceil(math.log2(max(32, *map(len, records))))
+        longest = max(map(len, records))
+        length = next((length for length in self._padded_lengths if length >= longest), longest)
         return self._on_device(padded(records, min(length, self.cfg.context_length)))
 
     def _batch(self, step: int) -> np.ndarray:
@@ -72,11 +85,11 @@ class InstructionData(TrainingData):
         return self._batches[place]
 
     def _begin_epoch(self, epoch: int) -> None:
-        """Shuffle the records, sort each stretch of them by length, and shuffle the batches."""
+        """Shuffle the records, sort each bucket of them by length, and shuffle the batches."""
         random, self._epoch = np.random.RandomState([self.cfg.seed, epoch]), epoch
         order, size = random.permutation(len(self.train)), self.cfg.batch_size
-        stretch = np.arange(len(order)) // (SORTED_TOGETHER * size)
-        order = order[np.lexsort((self._lengths[order], stretch))]
+        bucket = np.arange(len(order)) // (BATCHES_PER_BUCKET * size)
+        order = order[np.lexsort((self._lengths[order], bucket))]
         firsts = size * random.permutation(self._steps_per_epoch)
         self._batches = [order[first : first + size] for first in firsts]
         self._tokens_so_far = np.cumsum([self._lengths[batch].sum() for batch in self._batches])

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .config import ModelConfig, Speedups
-from .support.old_names import old_names
+from .support.old_names import follow_renames, old_names
 
 State = dict[str, Tensor]
 # The names of the weights of this model and of qwen3.py's. Any other was added by an edit.
@@ -59,7 +59,7 @@ class KVCache:
         return self.store[0, :, :, : self.length], self.store[1, :, :, : self.length]
 
 
-def future(n: int, device: torch.device | None = None) -> Tensor:
+def future_mask(n: int, device: torch.device | None = None) -> Tensor:
     """(n, n): true where the row's token would look ahead to the column's."""
     positions = torch.arange(n, device=device)
     return positions > positions[:, None]
@@ -74,7 +74,7 @@ class MultiHeadAttention(nn.Module):
         self.qkv = nn.Linear(cfg.emb_dim, 3 * cfg.emb_dim, cfg.qkv_bias)  # W_query, W_key, W_value
         self.out_proj = nn.Linear(cfg.emb_dim, cfg.emb_dim)
         self.dropout = nn.Dropout(cfg.drop_rate)
-        self.register_buffer("mask", future(0), persistent=False)  # grows to the longest input
+        self.register_buffer("mask", future_mask(0), persistent=False)  # grows to the longest input
         _as_in_release_0_1(self, speedups)
 
     def forward(self, x: Tensor, cache: KVCache | None = None) -> Tensor:
@@ -95,7 +95,7 @@ class MultiHeadAttention(nn.Module):
 
     def causal_mask(self, n: int, device: torch.device) -> Tensor:
         if len(self.mask) < n:
-            self.mask = future(n, device)
+            self.mask = future_mask(n, device)
         return self.mask[:n, :n]
 
 
@@ -209,3 +209,4 @@ def _as_in_release_0_1(layer: nn.Module, speedups: Speedups | None) -> None:
 
 
 __getattr__ = old_names("model")
+follow_renames(__name__, future="future_mask")

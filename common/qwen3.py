@@ -16,7 +16,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .config import ModelConfig
-from .model import GPTModel, KVCache, MultiHeadAttention, TransformerBlock, future, stock_parameters
+from .model import (
+    GPTModel,
+    KVCache,
+    MultiHeadAttention,
+    TransformerBlock,
+    future_mask,
+    stock_parameters,
+)
 
 NORM_EPS = 1e-6
 ROPE_BASE = 10_000.0  # the slowest pair of features turns by about 1 / ROPE_BASE a token
@@ -69,7 +76,7 @@ class Qwen3Attention(MultiHeadAttention):
         self.k_norm = RMSNorm(head_dim, cfg.norm_eps) if has_norms else nn.Identity()
         self.out_proj = nn.Linear(cfg.n_heads * head_dim, cfg.emb_dim, bias=False)
         self.dropout = nn.Dropout(0.0)  # a CPU's fused attention kernel has no dropout
-        self.register_buffer("mask", future(0), persistent=False)
+        self.register_buffer("mask", future_mask(0), persistent=False)
 
     def forward(self, x: Tensor, cache: KVCache | None = None) -> Tensor:
         queries, keys, values = self.heads(self.qkv(x), start=cache.length if cache else 0)

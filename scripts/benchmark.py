@@ -14,7 +14,7 @@ from common.support.errors import UserError, clear_errors
 from common.support.storage import write_text
 
 PARTS = ("throughput", "sampling", "quality", "precisions", "tokenising", "faults")
-MORE_PARTS = ("race", "scoring", "sharding", "finetuning", "answers")
+MORE_PARTS = ("race", "scoring", "sharding", "finetuning", "answers", "card")
 
 
 def build_parser() -> Parser:
@@ -29,7 +29,8 @@ def build_parser() -> Parser:
         "--parts",
         nargs="+",
         choices=PARTS + MORE_PARTS,
-        help="what to measure (default: the first two, or with --data the first three)",
+        help="what to measure (default: the first two, or with --data the first three). "
+        "card is all that we need from a GPU, in under nine minutes and with no network",
     )
     add(
         "--data",
@@ -117,6 +118,7 @@ def build_parser() -> Parser:
 def main() -> None:
     args = build_parser().parse_args()
     parts = args.parts or PARTS[: 1 if args.quick else 3 if args.data else 2]
+    as_given = Namespace(**vars(args))
     args.preset = args.preset or (["124m"] if args.quick else ["small", "124m"])
     args.dropout = args.dropout or ([0.0] if args.quick else [0.0, 0.1])
     args.seconds = args.seconds or (30 if args.quick else None)
@@ -127,6 +129,7 @@ def main() -> None:
 
     # torch loads only now, so that --help and a wrong flag answer at once.
     from bench import (
+        card,
         curves,
         faults,
         quality,
@@ -169,6 +172,7 @@ def main() -> None:
         "sharding": lambda: sharding.compare_sharding(repeated, device),
         "finetuning": lambda: compare_finetuning(args, device),
         "answers": lambda: judge_answers(args),
+        "card": lambda: card.measure_card(as_given, chosen, device, out),
         "faults": lambda: faults.fault_runs(args.kills),
     }
     results: dict = {"versions": versions(), "hardware": vars(precision.hardware)}
@@ -181,6 +185,8 @@ def main() -> None:
         tables = "\n".join(result["report"] for result in results["throughput"])
         write_text(out.with_suffix(".md"), f"{precision.hardware.name}; {about}\n{tables}\n")
         print(f"Written: {out.with_suffix('.md')}, the table to send us")
+    if failed := [name for name, r in results.get("card", {}).items() if r["outcome"] != "done"]:
+        raise UserError(f"These parts did not finish: {', '.join(failed)}. Send the files anyway.")
     if not all(run["same_weights"] and run["same_metrics"] for run in results.get("faults", ())):
         raise UserError("A resumed run ended differently from the unbroken one. Please report it.")
 

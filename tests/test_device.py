@@ -3,12 +3,16 @@
 GPTSPEED_TEST_DEVICE=cpu rehearses those that can run there.
 """
 
+import json
 import os
 import sys
 from pathlib import Path
 
 import pytest
+import torch
+import torch.nn.functional as F
 
+from bench.finetuning.stand_ins import random_records
 from bench.throughput import stand_in_tokenizer
 from common.commands.launcher import local_launch
 from common.formats.metrics import read_summary
@@ -55,10 +59,11 @@ def test_each_precision_follows_fp32_on_the_cpu(device, name, recipe):
     [
         [TUNED, "--chunked-loss", "--precision", "fp16"],
         [TUNED, "--no-chunked-loss", "--arch", "qwen3", "--optimizer", "muon"],
+        [DDP, "--micro-batch-size", 2],
         [FSDP, "--arch", "qwen3", "--optimizer", "muon"],
         [FSDP, "--precision", "fp16"],
     ],
-    ids=["01 fp16", "01 qwen3", "03 qwen3", "03 fp16"],
+    ids=["01 fp16", "01 qwen3", "02", "03 qwen3", "03 fp16"],
 )
 def test_compiled_follows_eager(device, words):
     if device.type == "mps" or (detect_hardware(device).capability or (8, 0)) < (7, 0):
@@ -79,6 +84,36 @@ def test_cuda_graphs_change_no_loss(device, name):
     train(device, "replayed", *flags)
     assert saved("replayed").cfg.speedups.cuda_graphs
     assert losses("replayed") == pytest.approx(losses("launched"), abs=TOLERANCE["fp32"])
+
+
+def test_lora_replays_a_graph_for_each_length_of_record(device):
+    if detect_hardware(device).backend != "nvidia":
+        pytest.skip("CUDA graphs need an NVIDIA GPU")
+    Path("records.json").write_text(json.dumps(random_records(60)))
+    train(device, "base", "--arch", "qwen3", "--context-length", 256)
+    flags = ["--init-from", "base", "--lora", 4, "--instructions", "records.json", "--steps", 20]
+    flags += ["--device", device, "--batch-size", 4, "--eval-every", 7, "--sample-tokens", 0]
+    call(TUNED, *flags, "--no-cuda-graphs", "--out", "launched").ok()
+    assert "without its CUDA graph" not in call(TUNED, *flags, "--out", "replayed").ok().err
+    assert saved("replayed").cfg.speedups.cuda_graphs
+    assert losses("replayed") == pytest.approx(losses("launched"), abs=TOLERANCE["tf32"])
+
+
+@pytest.mark.parametrize(("vocab", "spread"), [(50257, 1), (50257, 100), (257, 1), (16384, 1)])
+def test_the_triton_loss_against_fp64(device, vocab, spread):
+    hardware = detect_hardware(device)
+    if hardware.backend != "nvidia" or not hardware.bf16:
+        pytest.skip("this kernel is for NVIDIA's GPUs with bf16")
+    kernel = pytest.importorskip("common.kernels.loss_triton")
+    logits = (spread * torch.randn(300, vocab + -vocab % 64, device=device)).bfloat16()
+    targets = torch.randint(vocab, (300,), device=device)
+    targets[:100] = logits[:100, :vocab].argmax(1)
+    exact = logits.double().requires_grad_()
+    wanted = F.cross_entropy(exact[:, :vocab], targets, reduction="none")
+    wanted.sum().backward()
+    loss, gradient = kernel._in_place(logits, targets[:, None], vocab)
+    torch.testing.assert_close(loss.flatten().double(), wanted, rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(gradient.double(), exact.grad, rtol=2**-8, atol=1e-6)
 
 
 @pytest.mark.parametrize("script", [DDP, FSDP], ids=["02", "03"])

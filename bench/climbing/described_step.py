@@ -36,8 +36,11 @@ class AsOnCuda(TorchFunctionMode):
         name, kwargs = function.__name__, kwargs or {}
         if function == Tensor.is_cuda.__get__:  # type: ignore[attr-defined]
             return True
-        if self.autocast and name == "softmax" and args[0].dtype == torch.float16:
+        widens = self.autocast or kwargs.get("dtype") == torch.float32
+        if name == "softmax" and widens and args[0].dtype == torch.float16:
             return aten._softmax(*args, True)  # this kernel widens fp16, but not bf16, as it reads
+        if name == "softmax" and "dtype" in kwargs:  # loss.py, which turns autocast off
+            return function(*args, **kwargs)
         if self.autocast and name in IN_16_BITS + IN_FP32:
             dtype = torch.float32 if name in IN_FP32 else self.autocast
             args = tuple(a.to(dtype) if isinstance(a, Tensor) else a for a in args)

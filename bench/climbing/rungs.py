@@ -76,7 +76,7 @@ def place_rungs(rungs: list[Rung], hardware: Hardware, request: str) -> None:
 
 def build_rungs(hardware: Hardware, args: Namespace) -> list[Rung]:
     start: Flags = {f.name: False for f in fields(Speedups)}
-    start |= {"precision": "fp32", "batch_size": args.batch}
+    start |= {"tuned_kernels": True, "precision": "fp32", "batch_size": args.batch}
     rungs = [Rung("the book's recipe", {}, flags=start)]
 
     def climb(name: str, shape: Shape, kept: bool = True, **change: object) -> None:
@@ -99,7 +99,7 @@ def build_rungs(hardware: Hardware, args: Namespace) -> list[Rung]:
     climb("fused attention", LONG_CONTEXT, kept=long_run.fused_attention, fused_attention=True)
     climb("compile", MANY_TOKENS, kept=long_run.compile, compile=True)
     climb("vocabulary padding", LARGE_VOCABULARY, pad_vocab=True)
-    climb("chunked loss", LARGE_VOCABULARY, kept=not long_run.compile, chunked_loss=True)
+    climb("chunked loss", LARGE_VOCABULARY, chunked_loss=True)
     climb("recompute GELU", MANY_TOKENS, kept=long_run.recompute_gelu, recompute_gelu=True)
     climb("fast dropout", WITH_DROPOUT, fast_dropout=True)
     climb("CUDA graphs", SMALL_BATCH, cuda_graphs=True)

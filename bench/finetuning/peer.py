@@ -1,17 +1,19 @@
 """Fine-tune with a peer, in turns. speed.py starts it.
 
-python bench/finetuning/peer.py trl|book RECORDS.json DEVICE PRECISION --out FOLDER
+python bench/finetuning/peer.py trl|peft|book RECORDS.json DEVICE PRECISION --out FOLDER
 """
 
 import json
 import sys
 from functools import partial
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
@@ -21,6 +23,7 @@ from bench.paired.contestant import turns
 from common.config import PRESETS, ModelConfig
 from common.distributed import World
 from common.formats.book_format import book_config
+from common.precision import choose_precision, detect_hardware
 from common.support.errors import clear_errors
 from common.text.tokenizer import load_tokenizer
 
@@ -79,6 +82,41 @@ def tune_with_trl(records: list[dict], device: torch.device, precision: str, out
     trainer.train()
 
 
+def tune_with_peft(records: list[dict], device: torch.device, name: str, folder: Path) -> None:
+    """A bare loop, so no trainer's chores. Its batches wait on the device, sorted by length, and
+    are padded on the right to a multiple of 8. That needs no mask, and makes few shapes."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    precision = choose_precision(detect_hardware(device), name)
+    base = AutoModelForCausalLM.from_pretrained(folder, dtype=precision.dtype, use_cache=False)
+    adapters = LoraConfig(r=RANK, lora_alpha=RANK, target_modules="all-linear")
+    model, tokenizer = (
+        get_peft_model(base, adapters).to(device).train(),
+        load_tokenizer(str(folder)),
+    )
+    learning = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(learning, 1e-3, fused=True)
+    scaler = torch.amp.GradScaler(device.type, enabled=precision.loss_scaling)
+    rows = []  # each (tokens, 2): the inputs, and the labels
+    for record in records:
+        prompt = tokenizer.encode(f"User: {user_turn(record)}\nAssistant:").tolist()
+        answer = [*tokenizer.encode(f" {record['output']}").tolist(), base.config.eos_token_id]
+        rows.append(torch.tensor([prompt + answer, [-100] * len(prompt) + answer]).T)
+    rows.sort(key=len)
+    parts = (rows[first : first + BATCH_SIZE] for first in range(0, len(rows), BATCH_SIZE))
+    padded = (pad_sequence(part, True, -100).permute(2, 0, 1) for part in parts)
+    pairs = (F.pad(pair, (0, -pair.shape[2] % 8), value=-100).to(device) for pair in padded)
+    batches = cycle([(inputs.clamp(min=0), labels) for inputs, labels in pairs])
+    for _, (inputs, labels) in zip(turns(World(device)), batches, strict=False):
+        with precision.autocast():
+            loss = model(input_ids=inputs, labels=labels).loss
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+
 def tune_as_the_book(records: list[dict], device: torch.device) -> None:
     """Chapter 7's model, batches and optimizer, without its evaluations. Random weights take as
     long as GPT-2's."""
@@ -115,6 +153,8 @@ def main() -> None:
     torch.manual_seed(0)
     if peer == "trl":
         tune_with_trl(records, torch.device(device), precision, out)
+    elif peer == "peft":
+        tune_with_peft(records, torch.device(device), precision, Path(file).with_name("model"))
     else:
         tune_as_the_book(records, torch.device(device))
 

@@ -1,4 +1,4 @@
-"""Records a second of 01 beside TRL and chapter 7's loop, as they take steps in turn.
+"""Records a second of 01 beside TRL, PEFT and chapter 7's loop, as they take steps in turn.
 
 Batches differ in length, and each side groups the records in its own way, so single steps do not
 compare. Whole epochs of the same records do.
@@ -14,13 +14,14 @@ import torch
 
 from common.measure.memory import gigabytes
 from common.measure.ratio import paired_ratio
-from common.precision import detect_hardware
+from common.precision import choose_precision, detect_hardware
 from common.support.errors import UserError
 
 from ..launch import ROOT, TUNED, command, progress, table
 from ..paired.turns import Player, started, started_script
 from ..throughput import require_peers
-from .records import BATCH_SIZE, WITH_LORA, record_flags, require, split_records
+from .records import BATCH_SIZE, RANK, WITH_LORA, record_flags, require, split_records
+from .stand_ins import random_model, random_records
 
 RECORDS = 160
 
@@ -31,6 +32,7 @@ class Match:
     peer: str
     precision: str
     flags: tuple  # for 01
+    random_layers: int = 0  # of a model that is made on the spot
 
 
 ALL_OF_GPT2 = ("--init-from", "gpt2", "--template", "alpaca", "--dropout", 0)
@@ -42,19 +44,17 @@ MATCHES = (
 
 
 def compare_finetuning(args: Namespace, device: torch.device) -> list[dict]:
-    native = ("fp32", "bf16") if detect_hardware(device).bf16 else ("fp32",)
-    matches = [
-        m for m in MATCHES if m.precision in native and args.precision in ("auto", m.precision)
-    ]
-    matches = [m for m in matches if any(w.lower() in m.name.lower() for w in args.peers or [""])]
-    if not matches:
-        names = "; ".join(match.name for match in MATCHES if match.precision in native)
-        raise UserError(
-            f"--peers and --precision leave nothing to compare. Here there are: {names}."
-        )
-    require_peers()
-    require(*["trl", "peft"] * any(match.peer == "trl" for match in matches))
-    train, _, validation = split_records(args.data)
+    if getattr(args, "quick", False):  # with no download
+        require("peft")
+        precision = choose_precision(detect_hardware(device), args.precision).name
+        n_layers = 2 if args.preset == ["tiny"] else 30
+        name = f"LoRA on {n_layers} random layers like SmolLM2's against tuned PEFT, {precision}"
+        matches = [Match(name, "peft", precision, ("--lora", RANK), n_layers)]
+        train = random_records(RECORDS + BATCH_SIZE)
+        train, validation = train[:RECORDS], train[RECORDS:]
+    else:
+        matches = _matches_asked_for(args, device)
+        train, _, validation = split_records(args.data)
     steps = min(args.steps or RECORDS // BATCH_SIZE, len(train) // BATCH_SIZE)  # in an epoch
     records, epochs = train[: steps * BATCH_SIZE], args.rounds or 1
     results = [_play(match, records, validation, epochs, device) for match in matches]
@@ -76,6 +76,23 @@ def compare_finetuning(args: Namespace, device: torch.device) -> list[dict]:
     return results
 
 
+def _matches_asked_for(args: Namespace, device: torch.device) -> list[Match]:
+    native = ("fp32", "bf16") if detect_hardware(device).bf16 else ("fp32",)
+    matches = [
+        m for m in MATCHES if m.precision in native and args.precision in ("auto", m.precision)
+    ]
+    matches = [m for m in matches if any(w.lower() in m.name.lower() for w in args.peers or [""])]
+    if not matches:
+        names = "; ".join(match.name for match in MATCHES if match.precision in native)
+        raise UserError(
+            f"--peers and --precision leave nothing to compare. Here there are: {names}."
+        )
+    require_peers()
+    if any(match.peer == "trl" for match in matches):
+        require("trl", "peft")
+    return matches
+
+
 def _play(
     match: Match, records: list[dict], validation: list[dict], epochs: int, device: torch.device
 ) -> dict:
@@ -85,14 +102,22 @@ def _play(
         flags = [*match.flags, *record_flags(Path(folder), records, validation)]
         flags += ["--device", device, "--precision", match.precision]
         flags += ["--no-onednn"] if match.precision == "fp32" else []
-        flags += ["--steps", epochs * steps + 1]  # a run's last step would also evaluate
+        if match.random_layers:
+            flags += ["--init-from", random_model(Path(folder, "model"), match.random_layers)]
+        untimed = 0 if device.type == "cpu" else 1  # the epoch in which a GPU meets each shape
+        flags += [
+            "--steps",
+            (untimed + epochs) * steps + 1,
+        ]  # a run's last step would also evaluate
         peer = [*command(ROOT / "bench" / "finetuning" / "peer.py"), match.peer]
         peer += [str(Path(folder, "train.json")), str(device), match.precision]
-        with started_script(TUNED, flags, BATCH_SIZE) as ours:
-            ours.wait_until_ready()
-            with started(peer, BATCH_SIZE, out_flag=True) as theirs:
-                theirs.wait_until_ready()
-                speeds = epochs_in_turns(ours, theirs, steps, epochs)
+        with (
+            started_script(TUNED, flags, BATCH_SIZE) as ours,
+            started(peer, BATCH_SIZE, out_flag=True) as theirs,
+        ):
+            for side in (ours, theirs):
+                side.run(untimed * steps)
+            speeds = epochs_in_turns(ours, theirs, steps, epochs)
     rates = [harmonic_mean(each) for each in speeds]
     peaks = [side.timings.peak_memory_bytes for side in (ours, theirs)]
     ratio = paired_ratio(*speeds) if epochs > 1 else None

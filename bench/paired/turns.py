@@ -13,13 +13,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psutil
-
 from common.formats.metrics import read_metrics
 from common.measure.ratio import RESOLUTION, Ratio, paired_ratio
 from common.support.errors import UserError
 
-from ..launch import ROOT, TIMING_ONLY, Timings, command, last_words
+from ..launch import ROOT, TIMING_ONLY, Timings, command, kill_with_children, last_words
 from .contestant import REPLY
 
 AIM = 0.03  # While time is plentiful we go on to this narrower interval, so that two runs agree.
@@ -103,14 +101,7 @@ def started(words: Sequence[object], work: float, out_flag: bool = False) -> Ite
         try:
             yield Contestant(process, folder, work)
         finally:
-            family = []
-            with suppress(psutil.Error):
-                if process.poll() is None:
-                    family = psutil.Process(process.pid).children(recursive=True)
-            process.kill()
-            for member in family:
-                with suppress(psutil.Error):
-                    member.kill()
+            kill_with_children(process)
             process.communicate()
 
 

@@ -42,6 +42,7 @@ MOVED = {
 } | {
     "fp8_linear": "fp8",
     "display.edit_rows": "edits.report",
+    "kernels.rope_table": "kernels.rope",
     "planning.problem": "planning.defaults",
     "run.edit_record": "planning.start",
     "run.health": "run.divergence",

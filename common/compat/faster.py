@@ -8,11 +8,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..edits.layers import why_feed_forward_is_not_stock as odd_layers
+from ..edits.layers import why_head_cannot_grow as reads_the_head
+from ..edits.layers import why_head_is_not_stock as odd_head
+from ..edits.layers import why_mask_is_not_stock as odd_mask
 from ..faster import checkpointed_block as forgetful_block
 from ..faster import checkpointed_feed_forward as forgetful_feed_forward
 from ..model import GPTModel
 
 __all__ = ["forgetful_block", "forgetful_feed_forward"]
+__all__ += ["odd_head", "odd_layers", "odd_mask", "reads_the_head"]  # these are from 0.3 and 0.4
 
 Layer = TypeVar("Layer", bound=nn.Module)
 

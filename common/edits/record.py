@@ -11,7 +11,7 @@ from torch import nn
 from .. import faster
 from ..fp8 import Float8Linear
 from ..lora import LoRALinear
-from ..model import GPTModel, MultiHeadAttention, future
+from ..model import GPTModel, MultiHeadAttention, future_mask
 from ..support.errors import UserError
 from .fingerprints import (
     DEBUGGING,
@@ -58,8 +58,12 @@ def find_edits(model: GPTModel, unedited: GPTModel) -> Edits:
         found = own_edits(layer)
         if path not in before or _outline(layer) != _outline(before[path]):
             found["layer"] = digest(_outline(layer))
-        mask = layer.mask if isinstance(layer, MultiHeadAttention) else future(0)
-        if mask.numel() and not mask.is_meta and not mask.equal(future(len(mask), mask.device)):
+        mask = layer.mask if isinstance(layer, MultiHeadAttention) else future_mask(0)
+        if (
+            mask.numel()
+            and not mask.is_meta
+            and not mask.equal(future_mask(len(mask), mask.device))
+        ):
             found["mask"] = digest(mask.shape)
         layers |= {f"{path or 'the model'} ({name})": mark for name, mark in found.items()}
     checks = {name: code.pop(name) for name in list(code) if code[name] == DEBUGGING}

@@ -211,7 +211,7 @@ class Options:
     )
     pad_vocab: bool | None = speedup("pad the output layer to a multiple of 64 rows (default: on)")
     chunked_loss: bool | None = speedup(
-        "compute the loss a chunk of tokens at a time (default: on, unless compiled)"
+        "compute the loss a chunk of tokens at a time (default: on)"
     )
     onednn: bool | None = speedup(
         "use the oneDNN library for a CPU's fp32 matmuls (default: where it is timed as faster)"
@@ -229,13 +229,13 @@ class Options:
     reuse_memory: bool | None = speedup(
         "keep freed memory for the next step (default: on a CPU under Linux)"
     )
-    compile: bool | None = speedup("use torch.compile (default: on a GPU, if it should save time)")
+    compile: bool | None = speedup("compile the blocks (default: on a GPU, if it should save time)")
     cuda_graphs: bool | None = speedup(
         "start all of a pass's kernels with one call (default: in 01, on an NVIDIA GPU)"
     )
     cast_frozen: bool | None = speedup("keep frozen matrices in 16 bits (default: with --lora)")
     share_prefix: bool | None = speedup(
-        "compute an opening that records share only once (default: with --instructions)"
+        "compute an opening that records share only once (default: with --instructions, on a CPU)"
     )
     tuned_kernels: bool | None = speedup(
         "use the tuned forms in kernels/. Without them, the speed-ups run in the lesson's own "

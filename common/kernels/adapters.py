@@ -4,23 +4,10 @@ result, in forward and in backward, so no second tensor of that size is made."""
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..edits.stock import note_acting, note_left_off, why_edited
 from ..lora import LoRALinear
-from .loss_tiles import Matmul
-
-
-def cast_frozen_matrices(model: nn.Module, dtype: torch.dtype) -> None:
-    """Autocast would make this same 16-bit copy in every pass. A frozen matrix has no small
-    updates to lose, so the copy can take its place."""
-    if reason := why_edited(model) or "it was edited" * ("_edit_fingerprint" in vars(model)):
-        note_left_off(model, "cast_frozen", reason)
-        return
-    for layer in model.modules():
-        if isinstance(layer, LoRALinear) and not layer.weight.requires_grad:
-            layer.weight.data = layer.weight.data.to(dtype)
-    note_acting(model, "cast_frozen")
+from ..loss import Matmul, _refuse_second_derivative
 
 
 def fused_lora(layer: LoRALinear, x: Tensor, matmul: Matmul = torch.mm) -> Tensor:
@@ -45,6 +32,7 @@ class _LoRA(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_derivative()
         x, thin, weight, a, b = ctx.saved_tensors
         grad_thin = grad @ b
         grad_x = ctx.mm(grad, weight).addmm_(grad_thin, a) if ctx.needs_input_grad[0] else None

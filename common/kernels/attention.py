@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..model import MultiHeadAttention, future
+from ..loss import _refuse_second_derivative
+from ..model import MultiHeadAttention, future_mask
 from .dropout import draw_mask
 
 BLOCK = 128  # queries
@@ -18,7 +19,8 @@ BLOCK = 128  # queries
 def blockwise_attend(
     layer: MultiHeadAttention, queries: Tensor, keys: Tensor, values: Tensor
 ) -> Tensor:
-    if not queries.shape == keys.shape == values.shape:  # sampling, from a cache
+    from_a_cache = not queries.shape == keys.shape == values.shape
+    if from_a_cache or torch.is_autocast_enabled("cpu"):  # an edit may have turned that on
         return type(layer).attend(layer, queries, keys, values)
     rate = layer.dropout.p if layer.dropout.training else 0.0
     q, k, v = (part.flatten(0, 1) for part in (queries, keys, values))  # (b * n_heads, n, head_dim)
@@ -41,6 +43,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_derivative()
         q, k, v, *masks = ctx.saved_tensors
         grad = grad * ctx.factor
         grad_q, grad_k, grad_v = (part.new_zeros(part.shape) for part in (q, k, v))
@@ -57,7 +60,7 @@ class _Attention(torch.autograd.Function):
 
 def _weights(q: Tensor, k: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """Each block's rows, and its softmax over the keys so far: (heads, block, rows.stop)."""
-    ahead = q.new_zeros(BLOCK, BLOCK).masked_fill_(future(BLOCK, q.device), -math.inf)
+    ahead = q.new_zeros(BLOCK, BLOCK).masked_fill_(future_mask(BLOCK, q.device), -math.inf)
     for start in range(0, q.shape[1], BLOCK):
         rows = slice(start, min(start + BLOCK, q.shape[1]))
         scores, size = q[:, rows] @ k[:, : rows.stop].mT, rows.stop - start

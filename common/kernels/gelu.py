@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..loss import Matmul, _refuse_second_derivative
 from ..model import FeedForward
-from .loss_tiles import Matmul
 
 A = 2 * math.sqrt(2 / math.pi)  # 2 z = A x + B x^3
 B = A * 0.044715
@@ -19,6 +19,8 @@ SLICE = 2**16  # numbers that go through all the passes while they are in the ca
 
 
 def fused_feed_forward(layer: FeedForward, x: Tensor, matmul: Matmul = torch.mm) -> Tensor:
+    if torch.is_autocast_enabled("cpu"):  # an edit may have turned that on
+        return layer.layers(x)
     widen, _, narrow = layer.layers
     y = _GeluLinear.apply(widen(x).flatten(0, -2), narrow.weight, narrow.bias, matmul)
     return y.unflatten(0, x.shape[:-1])
@@ -35,6 +37,7 @@ class _GeluLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_derivative()
         wide, weight = ctx.saved_tensors
         grad_wide, after = ctx.matmul(grad, weight), torch.empty_like(wide)
         for x, out, grad_x in _slices(wide, after, grad_wide):

@@ -8,8 +8,6 @@
 
 torch's matmul library, MKL, is Intel's. On Intel's processors it cuts a large matmul into tiles
 better than we can, so there the whole vocabulary is one tile.
-
-Every target counts here: apply.py deals with ignored ones.
 """
 
 import math
@@ -17,6 +15,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..loss import chunked_cross_entropy
+from .loss_tiles import needs_gradients, scaled_gradients, without_ignored
 
 TILE = 1024  # rows of the vocabulary
 FEWEST_LOGITS = 2**23  # in a chunk, so that a small vocabulary takes many tokens at once
@@ -28,6 +29,9 @@ LOG2_E = math.log2(math.e)  # exp2 takes half the time of exp
 def fp32_cross_entropy(
     hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int, one_tile: bool = False
 ) -> Tensor:
+    hidden, targets = without_ignored(hidden, targets)
+    if not needs_gradients(targets):
+        return chunked_cross_entropy(hidden, weight, targets, vocab_size)
     return _Loss.apply(hidden, weight, targets, vocab_size, vocab_size if one_tile else TILE)
 
 
@@ -75,8 +79,7 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
-        grads = (g if g is None or grad_loss == 1 else g.mul_(grad_loss) for g in ctx.saved_tensors)
-        return *grads, None, None, None
+        return *scaled_gradients(ctx, grad_loss), None, None, None
 
 
 def _fill_odds(odds: Tensor, head: Tensor, x_t: Tensor, shift: Tensor, rows: int) -> Tensor:

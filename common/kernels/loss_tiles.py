@@ -1,9 +1,8 @@
-"""loss.py's sums for 16-bit matmuls, where rounding and range need care.
+"""loss.py's sums for a CPU's 16-bit matmuls, where rounding and range need care.
 
 The targets' entries of `softmax - one_hot` are kept out of the matmuls, and fp16 gets scales of its
 own. Its probabilities are multiplied by FP16_LIFT, so that those near 1 / 50,257 do not underflow.
-On a CPU each chunk is also cut along the vocabulary, into tiles that fit the cache.
-Every target counts here: apply.py deals with ignored ones.
+Each chunk is also cut along the vocabulary, into tiles that fit the cache.
 """
 
 from typing import Any
@@ -11,7 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..loss import CPU_CHUNK_TOKENS, CPU_TILE, FP16_LIFT, GPU_CHUNK_TOKENS, Matmul
+from ..loss import (
+    CPU_CHUNK_TOKENS,
+    IGNORED,
+    Matmul,
+    _refuse_second_derivative,
+    chunked_cross_entropy,
+)
+
+CPU_TILE, FP16_LIFT = 4192, 256.0
 
 
 def tiled_cross_entropy(
@@ -26,11 +33,38 @@ def tiled_cross_entropy(
 
     hidden: (tokens, emb_dim), weight: (padded vocabulary, emb_dim), targets: (tokens,)
     """
+    hidden, targets = without_ignored(hidden, targets)
+    if not (needs_gradients(targets) and weight.requires_grad):
+        return chunked_cross_entropy(hidden, weight, targets, vocab_size)
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    chunk = chunk_tokens or (CPU_CHUNK_TOKENS if hidden.is_cpu else GPU_CHUNK_TOKENS)
+    chunk = chunk_tokens or CPU_CHUNK_TOKENS
     with torch.autocast(device, enabled=False):  # every cast below is deliberate
         return _ChunkedLoss.apply(hidden, weight, targets, vocab_size, matmul, chunk, dtype)
+
+
+def without_ignored(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The CPU's kernels count every target that they are given."""
+    counts = targets != IGNORED
+    return (
+        (hidden[counts], targets[counts])
+        if counts.any() and not counts.all()
+        else (hidden, targets)
+    )
+
+
+def needs_gradients(targets: Tensor) -> bool:
+    """The CPU's kernels always make them."""
+    return torch.is_grad_enabled() and bool((targets != IGNORED).any())
+
+
+def scaled_gradients(ctx: Any, factor: Tensor) -> list[Tensor | None]:
+    """In place, to spare a copy of the largest gradient, unless backward may be called again."""
+    _refuse_second_derivative()
+    keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
+    scale = torch.mul if keeps_graph else Tensor.mul_
+    unchanged = factor == 1 and not keeps_graph
+    return [g if g is None or unchanged else scale(g, factor) for g in ctx.saved_tensors]
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -45,12 +79,10 @@ class _ChunkedLoss(torch.autograd.Function):
         chunk: int,
         dtype: torch.dtype,
     ) -> Tensor:
-        size = CPU_TILE if hidden.is_cpu and not torch.compiler.is_compiling() else len(weight)
-        w_tiles = [w.to(dtype) for w in weight.split(size)]  # each (tile, emb_dim)
+        w_tiles = [w.to(dtype) for w in weight.split(CPU_TILE)]  # each (tile, emb_dim)
         grad_weight = torch.zeros_like(weight)
         # The matmuls are fastest giving (emb_dim, tile): add up that way round, and turn once.
-        turned = [grad_weight[i : i + size] for i in range(0, len(weight), size)]
-        turned = [tile.view(weight.shape[1], -1) for tile in turned]
+        turned = [tile.view(weight.shape[1], -1) for tile in grad_weight.split(CPU_TILE)]
 
         losses, grad_hidden = [], []
         for x, y in zip(hidden.to(dtype).split(chunk), targets.split(chunk), strict=True):
@@ -71,10 +103,7 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
         factor = grad_loss / len(ctx.saved_tensors[0])  # brings in the loss scale, too
-        # In place, to spare a copy of the largest gradient. A compiler arranges that itself.
-        scale = torch.mul if torch.compiler.is_compiling() else Tensor.mul_
-        grad_hidden, grad_weight = (scale(grad, factor) for grad in ctx.saved_tensors)
-        return grad_hidden, grad_weight, None, None, None, None, None
+        return *scaled_gradients(ctx, factor), *[None] * 5
 
 
 def _softmax_of_wrong_tokens(

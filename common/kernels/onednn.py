@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..loss import _refuse_second_derivative
+
 
 def onednn_available() -> bool:
     return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
@@ -20,6 +22,8 @@ def onednn_mm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _mm(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    if 0 in (*a.shape, *b.shape):  # oneDNN takes no empty matrix, such as an idle expert's tokens
+        return nn.functional.linear(a, b.T, bias)
     # No public function reaches this kernel. It is the one torch.compile uses for inference.
     return torch.ops.mkldnn._linear_pointwise(a, b.T, bias, "none", [], "")
 
@@ -30,8 +34,10 @@ _opaque_mm.register_fake(lambda a, b, bias: a.new_empty(a.shape[0], b.shape[1]))
 
 
 def onednn_linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    if torch.is_autocast_enabled("cpu"):  # an edit may have turned that on
+        return nn.Linear.forward(layer, x)
     rows = _Linear.apply(x.reshape(-1, x.shape[-1]), layer.weight, layer.bias)
-    return rows.view(*x.shape[:-1], -1)
+    return rows.view(*x.shape[:-1], len(layer.weight))
 
 
 class _Linear(torch.autograd.Function):
@@ -44,6 +50,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_derivative()
         x, weight = ctx.saved_tensors
         grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
         grad_weight = onednn_mm(grad.T, x) if ctx.needs_input_grad[1] else None

@@ -13,7 +13,7 @@ from ..model import GPTModel, KVCache
 FEWEST_SAVED = 64  # tokens. Fewer do not pay for reading all the weights a second time.
 
 
-def share_prefix(model: GPTModel) -> None:
+def share_prefix(model: nn.Module) -> None:
     replace_method(model, GPTModel, "hidden", hidden_sharing_prefix, "share_prefix", {}, why_edited)
 
 

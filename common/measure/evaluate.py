@@ -152,7 +152,7 @@ def two_halves(model: GPTModel) -> tuple[Callable, Callable]:
 def score_tokens(head: Callable, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Each target's loss, and whether it was the likeliest token. Both are (tokens, 1)."""
     hidden, targets = hidden.flatten(0, -2), targets.reshape(-1, 1)
-    chunk = CPU_CHUNK_TOKENS // 2 if hidden.is_cpu else GPU_CHUNK_TOKENS
+    chunk = (CPU_CHUNK_TOKENS if hidden.is_cpu else GPU_CHUNK_TOKENS) // 2  # these logits are fp32
     losses, hits = [], []
     for x, y in zip(hidden.split(chunk), targets.split(chunk), strict=True):
         logits = head(x).float()  # (chunk, vocab_size)

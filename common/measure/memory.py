@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -24,7 +25,7 @@ def estimate_bytes(
 ) -> int:
     """The peak of one training process. `others` are the remaining fields of a Step."""
     step = Step(model, speedups, context_length, sequences, dtype.itemsize, device_type, **others)
-    return int(RUNTIME_BYTES + peak_tensor_bytes(step))
+    return int(RUNTIME_BYTES + peak_tensor_bytes(replace(step, fp16=dtype == torch.float16)))
 
 
 def total_bytes(device: torch.device, ranks_on_machine: int = 1) -> int:

@@ -23,6 +23,7 @@ class Step:
     accumulating: int = True
     ddp: int = False
     shards: int = 0  # the ranks of 03
+    fp16: int = False
 
     @property
     def tokens(self) -> int:
@@ -34,7 +35,7 @@ class Step:
 
     @property
     def has_cpu_kernels(self) -> bool:
-        return self.on_cpu and self.size == 4 and not self.on.compile
+        return self.on_cpu and self.size == 4 and self.on.tuned_kernels and not self.on.compile
 
     @property
     def mask_bytes(self) -> int:
@@ -62,7 +63,7 @@ def peak_tensor_bytes(step: Step) -> float:
     at_end = gradients + new_tables * table
     at_update = gradients + share * _optimizer(step, learning, min(table, learning))
     # 03 evaluates a whole copy of the weights.
-    logits = 10 * model.vocab_size * min(step.tokens, 128 if step.on_cpu else GPU_CHUNK_TOKENS)
+    logits = 10 * model.vocab_size * min(step.tokens, 128 if step.on_cpu else GPU_CHUNK_TOKENS // 2)
     return state + max(at_loss, at_end, at_update, weights + logits if step.shards else 0)
 
 
@@ -115,18 +116,21 @@ def _loss(step: Step, table: int) -> float:
         return 0
     if step.on.chunked_loss:
         rows = min(step.tokens, CPU_CHUNK_TOKENS if step.on_cpu else GPU_CHUNK_TOKENS)
-        if step.has_cpu_kernels and not step.on.onednn:
+        if step.on_cpu and step.size == 4 and step.on.tuned_kernels and not step.on.onednn:
             rows = chunk_tokens(step.tokens, vocab, step.model.emb_dim)
-        per_logit = step.size if step.on_cpu else _gpu_bytes_per_logit(step)
-        return table * (not step.model.lora_rank) + head_copy + rows * vocab * per_logit
-    # Compiled, the logits and their gradient. Else log_softmax's output and two gradients too.
-    return head_copy + step.tokens * vocab * (2 * step.size if step.on.compile else 12)
+        per_logit = step.size if step.on_cpu and step.on.tuned_kernels else _bytes_per_logit(step)
+        # The head's gradient is made in 16 bits before it is added up. fp16 also rescales the head.
+        copies = head_copy * (1 + (not step.on_cpu) * ((not step.model.lora_rank) + step.fp16))
+        return table * (not step.model.lora_rank) + copies + rows * vocab * per_logit
+    return head_copy + step.tokens * vocab * 12  # log_softmax's output, and two gradients
 
 
-def _gpu_bytes_per_logit(step: Step) -> int:
-    """loss.py holds a chunk's logits and their fp32 softmax, which it makes from an fp32 copy."""
-    chunks_alive = 2 if step.tokens > GPU_CHUNK_TOKENS else 1  # the last softmax is not yet freed
-    return step.size + 4 * chunks_alive + 4 * (step.size == 2)
+def _bytes_per_logit(step: Step) -> int:
+    """loss.py holds a chunk's logits and their softmax, which for fp16 is in fp32."""
+    if step.fp16:
+        return 6
+    in_place = step.on.compile and step.on.tuned_kernels and step.size == 2
+    return step.size * (1 if in_place else 2)
 
 
 def _optimizer(step: Step, weights: int, table: int) -> float:

@@ -1,4 +1,4 @@
-"""Choose the sequences of a forward pass, and the form of the loss, to suit the memory."""
+"""Choose how many sequences a forward pass takes, to suit the memory."""
 
 from dataclasses import dataclass, replace
 
@@ -9,7 +9,6 @@ from ..support.errors import UserError
 from .timing import Machine
 
 CPU_MICRO_BATCH_TOKENS = 2048  # a CPU gains nothing from more at once
-PLAIN_LOSS_TOKENS = 4096  # a GPU's passes may shrink to this to make room for the plain loss
 HOPELESS = 1.5  # times the memory: no error of the estimate is this large
 
 
@@ -52,13 +51,6 @@ class MemoryModel:
         elif machine.is_cpu and options.loop.optimised:
             most = min(size, max(CPU_MICRO_BATCH_TOKENS // self.context_length, 1))
             size = max(n for n in divisors(self.share) if n <= most)
-        if speedups.compile and machine.precision.hardware.is_gpu and options.chunked_loss is None:
-            # The compiler fuses the plain loss, but would unroll the chunks.
-            plain = replace(speedups, chunked_loss=False)
-            fits = min(self.largest(plain), size)
-            busy = fits * self.context_length >= PLAIN_LOSS_TOKENS and not options.micro_batch_size
-            if fits == size or busy:
-                size, speedups = fits, plain
         needs, warning = self.needs(size, speedups), ""
         # A recording holds a pass's memory for good, so evaluation needs its own beside it. And a
         # batch that has to be cut into passes keeps the GPU busy without one.

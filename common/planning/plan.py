@@ -183,8 +183,7 @@ def _should_compile(
         return False, "off: this device's speed is not known (--compile forces it)"
     tokens = (cfg.steps - steps_done) * cfg.tokens_per_step
     seconds = tokens * flops_per_token(model, cfg.context_length) / rate
-    # Under sharding, one compiled block serves for all.
-    return speedups.compile_pays(seconds, 1 if options.loop.sharded else model.n_layers)
+    return speedups.compile_pays(seconds)
 
 
 def _data_request(options: Options, resumed: Start | None) -> tuple[DataRequest, str]:
@@ -248,9 +247,10 @@ def _refuse_what_cannot_work(options: Options, precision: Precision) -> None:
             raise UserError(f"--{package} needs its package: pip install {package}")
     if options.loop.distributed and options.cuda_graphs:
         raise UserError("--cuda-graphs works only in 01, on one GPU. Leave it out.")
-    if options.instructions and options.cuda_graphs:
+    if options.instructions and options.cuda_graphs and not options.lora:
         raise UserError(
-            "--cuda-graphs needs batches of one shape, and records differ. Leave it out."
+            "--cuda-graphs would keep a set of gradients for each length of record. Leave it out, "
+            "or add --lora, whose gradients are small."
         )
     if options.loop.sharded and precision.hardware.backend == "mps":
         raise UserError("03 cannot shard on MPS. Use 01, or add --device cpu.")

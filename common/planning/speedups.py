@@ -15,10 +15,9 @@ from ..support.allocator import has_glibc, return_freed_memory, reuse_freed_memo
 from ..support.errors import UserError, first_line
 
 COMPILE_FROM_FLOPS = 1e17  # a long run: on an H100, several minutes
-# From an H200, where compiling took 20 to 50 s. docs/performance.md has the measurements.
-COMPILE_SECONDS, COMPILE_SECONDS_PER_LAYER = 15, 2
-COMPILE_SAVES = 0.2  # of a step's time
-ONLY_AS_KERNELS = ("onednn", "fast_dropout", "cast_frozen", "share_prefix")
+# What compiling one block takes, and the share of a step that it saves: see docs/performance.md.
+COMPILE_SECONDS, COMPILE_SAVES = 15, 0.14
+ONLY_AS_KERNELS = ("onednn", "fast_dropout", "share_prefix")
 
 
 def why_not(name: str, precision: Precision) -> str:
@@ -73,6 +72,7 @@ def default_speedups(
         onednn=usable.onednn and gains.get("onednn", 1) >= MARGIN,
         fused_attention=gains.get("fused_attention", 1) > 1 / MARGIN,
         recompute_gelu=hardware.backend == "cpu",
+        share_prefix=hardware.backend == "cpu",  # on a GPU its waits and masks cost more
         activation_checkpointing=False,
         compile=may_compile(precision) and flops >= COMPILE_FROM_FLOPS,
     )
@@ -99,7 +99,8 @@ def acting_speedups(
         options.loop.distributed
         or on.activation_checkpointing
         or on.recompute_gelu
-        or options.instructions
+        or (options.instructions and not model.lora_rank)  # each shape would keep all gradients
+        or (options.instructions and on.share_prefix)  # it reads the tokens in each pass
     )
     is_whole = not options.loop.sharded  # 03 gathers each block once a pass, in its own dtype
     return replace(
@@ -134,10 +135,9 @@ def may_compile(precision: Precision) -> bool:
     return hardware.is_gpu and (hardware.capability or (7, 0)) >= (7, 0) and not precision.emulated
 
 
-def compile_pays(run_seconds: float, n_layers: int) -> tuple[bool, str]:
+def compile_pays(run_seconds: float) -> tuple[bool, str]:
     """Whether compiling should save more time than it takes, and the report's line about that."""
-    saves = COMPILE_SAVES * run_seconds
-    costs = COMPILE_SECONDS + COMPILE_SECONDS_PER_LAYER * n_layers
+    saves, costs = COMPILE_SAVES * run_seconds, COMPILE_SECONDS
     estimate = f"it should take about {costs} s and save about {saves:,.0f} s"
     if saves > costs:
         return True, f"on: {estimate}"

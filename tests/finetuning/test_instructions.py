@@ -2,6 +2,7 @@
 
 import csv
 import json
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -11,10 +12,12 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoTokenizer
 
+from common import faster
 from common.distributed import World
 from common.formats.metrics import read_summary
 from common.instructions import InstructionData
 from common.loss import IGNORED
+from common.model import GPTModel
 from common.support.errors import UserError
 from common.text.chat.dataset import open_instructions
 from common.text.chat.template import Template, with_template
@@ -117,6 +120,19 @@ def test_an_epoch_has_each_record_once_and_little_padding():
     assert sorted(filter(None, answers)) == sorted(wanted)
     real = data.tokens_up_to(102) - data.tokens_up_to(51)
     assert real == sum(map(len, dataset.train)) > 0.93 * sum(x.numel() for x, _ in batches)
+
+
+def test_off_a_cpu_attention_and_the_loss_meet_few_shapes():
+    dataset, seen = opened(write_records(rows=records(225))), set()
+    cfg = run_settings(context_length=256, batch_size=4, micro_batch_size=4)
+    data = InstructionData(dataset, cfg, World(torch.device("meta")))
+    model = GPTModel(replace(cfg.model, context_length=256)).to("meta")
+    faster.chunk_loss(model, lambda x, *_: seen.add(len(x)), answers_only=True)
+    batches = [data.micro_batches(step)[0] for step in range(1, 52)]
+    for inputs, targets in batches:
+        model.loss(model.tok_emb(inputs), targets)
+    assert len(seen) == len({inputs.shape for inputs, _ in batches}) == 6
+    assert data.tokens_up_to(51) > 0.85 * sum(inputs.numel() for inputs, _ in batches)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])

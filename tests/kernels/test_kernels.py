@@ -9,10 +9,11 @@ from torch import nn
 from common.config import Speedups
 from common.kernels.attention import blockwise_attend
 from common.kernels.dropout import draw_mask, fast_dropout
+from common.kernels.onednn import onednn_available, onednn_linear
 from common.measure.cards import find_card
-from common.model import MultiHeadAttention, future
+from common.model import MultiHeadAttention, future_mask
 from common.precision import choose_precision
-from helpers import QWEN, SMALL, random_weights, sped_up
+from helpers import QWEN, SMALL, on_cpu, random_weights, relative_error, sped_up
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.25])
@@ -23,7 +24,7 @@ def test_blockwise_attention_equals_the_plain_one_with_the_same_mask(rate):
     ours = blockwise_attend(layer, *qkv)
     torch.manual_seed(1)
     keep, factor = draw_mask((2, 2, 300, 300), rate, qkv.device) if rate else (1, 1)
-    scores = (qkv[0] @ qkv[1].mT / 8**0.5).masked_fill(future(300), -torch.inf)
+    scores = (qkv[0] @ qkv[1].mT / 8**0.5).masked_fill(future_mask(300), -torch.inf)
     plain, push = (scores.softmax(-1) * keep * factor) @ qkv[2], torch.randn_like(ours)
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(*(torch.autograd.grad(y, qkv, push)[0] for y in (ours, plain)))
@@ -44,3 +45,38 @@ def test_fast_dropout_is_unbiased_in_every_quarter_of_a_draw(rate):
     assert (dropped == 0).float().mean(0).tolist() == pytest.approx([rate] * 4, abs=0.005)
     assert dropped.max().item() == pytest.approx(1 / (1 - rate), rel=1e-4)
     assert (torch.corrcoef(dropped.T) - torch.eye(4)).abs().max() < 0.02
+
+
+@pytest.mark.skipif(not onednn_available(), reason="this build of torch has no oneDNN")
+@pytest.mark.parametrize("shape", [(0, 8), (2, 0, 8)])
+def test_onednn_takes_a_tensor_with_no_rows(shape):
+    layer, x = nn.Linear(8, 5), torch.randn(shape, requires_grad=True)
+    y = onednn_linear(layer, x)
+    y.sum().backward()
+    assert y.shape == (*shape[:-1], 5) and x.grad.shape == shape
+    assert layer.weight.grad.equal(torch.zeros(5, 8))
+
+
+@pytest.mark.parametrize(
+    ("cfg", "switch"),
+    [
+        (SMALL, "recompute_gelu"),
+        (replace(SMALL, drop_rate=0.1), "fast_dropout"),
+        (QWEN, "native_layers"),
+        *[(SMALL, "onednn")] * onednn_available(),
+    ],
+)
+def test_no_tuned_kernel_gives_a_wrong_second_derivative(cfg, switch):
+    model = sped_up(cfg, random_weights(cfg), Speedups(**{switch: True}), on_cpu("fp32")).train()
+    loss = model(*torch.randint(257, (2, 2, 16)))
+    with pytest.raises(RuntimeError, match="--no-tuned-kernels"):
+        torch.autograd.grad(loss, model.tok_emb.weight, create_graph=True)
+
+
+def test_the_way_round_that_the_refusal_names_gives_the_right_second_derivative():
+    weights, batch, products = random_weights(), torch.randint(257, (2, 2, 16)), []
+    on = Speedups(native_layers=True, recompute_gelu=True, tuned_kernels=False)
+    for model in (sped_up(SMALL, weights, on, on_cpu("fp32")), sped_up(SMALL, weights, Speedups())):
+        [slope] = torch.autograd.grad(model(*batch), model.tok_emb.weight, create_graph=True)
+        products += torch.autograd.grad(slope.square().sum(), model.tok_emb.weight)
+    assert relative_error(*products) < 1e-4

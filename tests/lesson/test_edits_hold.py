@@ -101,13 +101,13 @@ def test_an_edit_to_what_a_method_calls_holds_too(arch, owner, name, value, monk
 @pytest.mark.parametrize(
     ("owner", "name", "value"),
     [
-        (loss, "plain_backward", lambda g, x, w, mm: (2 * g @ w, g.T @ x)),
+        (loss, "_push_back", lambda grad, x, w, grad_w, mm: 2 * grad @ w),
         (faster, "native_gelu", lambda gelu, x: x.relu()),
     ],
 )
 def test_no_tuned_kernel_replaces_a_simple_form_that_was_edited(owner, name, value, monkeypatch):
     monkeypatch.setattr(owner, name, value)
-    simple = replace(TUNED, compile=True)  # under which the simple forms stay
+    simple = replace(TUNED, tuned_kernels=False)
     results = [three_steps(LONG["gpt2"], lambda m: None, on, "fp32")[0] for on in (TUNED, simple)]
     assert_same(*results)
 

@@ -1,17 +1,38 @@
 """Each speed-up, in its simple and its tuned form, against the plain model."""
 
+import re
+import sys
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from bench.live_tensors import LiveTensors
+from common import faster
 from common.config import Speedups
 from common.edits.report import speedups_in
+from common.edits.stock import why_edited
+from common.flags.options import flag
 from common.kernels.onednn import onednn_available
 from common.model import KVCache
-from helpers import QWEN, SMALL, on_cpu, random_weights, relative_error, sped_up, working_device
+from common.run.runlog import Run
+from helpers import (
+    QWEN,
+    ROOT,
+    SLIGHT,
+    SMALL,
+    TUNED,
+    call,
+    losses,
+    on_cpu,
+    random_weights,
+    relative_error,
+    sped_up,
+    working_device,
+)
 
 SWITCHES = ["mask_on_the_fly", "native_layers", "fused_attention", "pad_vocab", "chunked_loss"]
 SWITCHES += ["recompute_gelu", "activation_checkpointing"] + ["onednn"] * onednn_available()
@@ -108,12 +129,12 @@ def test_attention_dropout_applies_in_training_and_never_in_evaluation(device):
         ("fp8", False, "qwen3"),
     ],
 )
-def test_model_and_loss_compile_as_one_graph_once(name, chunked, arch):
+def test_the_whole_model_compiles_as_one_graph_once(name, chunked, arch):
     torch.compiler.reset()
     graphs, precision = [], on_cpu(name)
     speedups = replace(FAST, chunked_loss=chunked, onednn=False, recompute_gelu=False, compile=True)
     cfg = replace(SMALL, n_layers=1, arch=arch)
-    model = sped_up(cfg, random_weights(cfg), speedups, precision)
+    model = sped_up(cfg, random_weights(cfg), replace(speedups, tuned_kernels=False), precision)
     compiled = torch.compile(model, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     for inputs, targets in torch.randint(257, (3, 2, 2, 16)):
         with precision.autocast():
@@ -121,3 +142,48 @@ def test_model_and_loss_compile_as_one_graph_once(name, chunked, arch):
             assert loss.item() == pytest.approx(model(inputs, targets).item(), rel=1e-3)
         loss.backward()
     assert len(graphs) == 1
+
+
+def test_all_blocks_share_one_compiled_graph(monkeypatch):
+    torch.compiler.reset()
+    graphs, cfg = [], replace(SMALL, n_layers=3)
+    counted = partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    monkeypatch.setattr(torch, "compile", counted)
+    on = replace(FAST, onednn=False, recompute_gelu=False, activation_checkpointing=False)
+    on, weights = replace(on, compile=True, tuned_kernels=False), random_weights(cfg)
+    model = sped_up(cfg, weights, on, on_cpu("fp32"))
+    faster.compile_blocks(model)
+    for inputs, targets in torch.randint(257, (2, 2, 2, 16)):
+        wanted = sped_up(cfg, weights, Speedups())(inputs, targets)
+        torch.testing.assert_close(model(inputs, targets), wanted)
+    assert len(graphs) == 2 and not why_edited(model)  # a block, and a chunk of the loss
+
+
+@pytest.mark.parametrize("script", [TUNED, ROOT / "tests" / "released" / "0.4" / TUNED.name])
+def test_a_readers_own_loss_runs_and_is_named(script):
+    mine = "def mine(x, w, y, size):\n    return (x @ w.T).sum() * 0 + 7\n\n\ndef train("
+    call_of_it = r"chunk_loss\(model.*", "chunk_loss(model, compute=mine)"
+    Path("copy.py").write_text(re.sub(*call_of_it, script.read_text()).replace("def train(", mine))
+    out = call(Path("copy.py").resolve(), *SLIGHT, "--steps", 2, "--out", "run").ok().out
+    assert losses("run") == [7, 7] and "mine in copy.py" in out
+
+
+@pytest.mark.every_cpu
+@pytest.mark.parametrize("recipe", ["book", "modern"])
+@pytest.mark.parametrize("tuned", [True, False])
+def test_the_report_names_the_kernels_that_a_step_runs(monkeypatch, processor, recipe, tuned):
+    files, steps, end_step = set(), Run.steps, Run.end_step
+
+    def traced(run):
+        for step in steps(run):
+            sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
+            yield step
+
+    monkeypatch.setattr(Run, "steps", traced)
+    monkeypatch.setattr(Run, "end_step", lambda *a: sys.setprofile(None) or end_step(*a))
+    flags = ["--recipe", recipe, "--steps", 1, flag("tuned_kernels", tuned)]
+    out = call(TUNED, *SLIGHT, "--precision", "auto", *flags).ok().out
+    ran = {file.name for file in files if file.parent == ROOT / "common" / "kernels"}
+    named = set(re.findall(r"in kernels/(\w+\.py)", out))
+    assert bool(ran) == tuned and named <= ran <= named | {"loss_tiles.py"}  # which has helpers
+    assert tuned or ("in loss.py" in out and ROOT / "common" / "loss.py" in files)

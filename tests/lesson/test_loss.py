@@ -8,12 +8,14 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from bench.climbing.described_step import AsOnCuda
 from common.config import Speedups
 from common.kernels import loss_fp32
 from common.kernels.loss_tiles import CPU_TILE, tiled_cross_entropy
 from common.kernels.onednn import onednn_available, onednn_mm
-from common.loss import chunked_cross_entropy
+from common.loss import GPU_CHUNK_TOKENS, ChunkedLoss, chunked_cross_entropy
 from common.measure.audit import Audit
+from common.measure.counts import StepCounter
 from helpers import SMALL, on_cpu, random_weights, relative_error, sped_up
 
 
@@ -149,3 +151,46 @@ def test_the_full_logits_are_never_made():
     with Largest() as largest:
         chunked_cross_entropy(hidden, weight, torch.zeros(2048).long(), 1000).backward()
     assert 0 < largest.size <= 2048 * 1000 / 8
+
+
+def kernels_of_the_loss(dtype, tokens, frozen=False):
+    hidden = torch.empty(tokens, 768, device="meta", requires_grad=True)
+    weight = torch.empty(50304, 768, device="meta", requires_grad=not frozen)
+    targets = torch.empty(tokens, dtype=torch.int64, device="meta")
+    options = 50257, GPU_CHUNK_TOKENS, dtype, True, torch.mm
+    with StepCounter("meta") as counter, AsOnCuda(autocast=None):
+        ChunkedLoss.apply(hidden, weight, targets, *options).backward()
+    return counter.kernels
+
+
+@pytest.mark.parametrize(("dtype", "most"), [(torch.bfloat16, 16), (torch.float16, 28)])
+def test_the_loss_moves_few_bytes_for_each_logit(dtype, most):
+    moved = sum(k.bytes_moved for k in kernels_of_the_loss(dtype, 32768) if not k.flops)
+    assert 4 < moved / (32768 * 50304) <= most
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_frozen_head_takes_two_matmuls(dtype):
+    for frozen, matmuls in ((True, 2), (False, 3)):
+        assert sum(bool(k.flops) for k in kernels_of_the_loss(dtype, 64, frozen)) == matmuls
+
+
+LOSSES = [chunked_cross_entropy, tiled_cross_entropy, loss_fp32.fp32_cross_entropy]
+
+
+@pytest.mark.parametrize("form", LOSSES)
+def test_backward_can_be_called_twice_on_a_retained_graph(form):
+    hidden, weight = (torch.randn(n, 8, requires_grad=True) for n in (9, 20))
+    wanted = torch.autograd.grad(F.cross_entropy(hidden @ weight.T, torch.arange(9)), weight)[0]
+    loss = form(hidden, weight, torch.arange(9), 20)
+    loss.backward(retain_graph=True)
+    (loss * 3).backward(retain_graph=True)
+    (loss / 2).backward()
+    torch.testing.assert_close(weight.grad, 4.5 * wanted)
+
+
+@pytest.mark.parametrize("form", LOSSES)
+def test_a_second_derivative_is_refused(form):
+    hidden, weight = (torch.randn(n, 8, requires_grad=True) for n in (9, 20))
+    with pytest.raises(RuntimeError, match="--no-chunked-loss"):
+        torch.autograd.grad(form(hidden, weight, torch.arange(9), 20), hidden, create_graph=True)

@@ -73,9 +73,9 @@ def test_a_gpus_larger_batch_does_not_make_fine_tuning_longer(gpt2_tokenizer):
 
 
 @pytest.mark.parametrize("card", ["RTX 4090", "L4", "RTX 3060"])
-def test_a_compiled_run_takes_smaller_passes_rather_than_the_chunked_loss(card):
+def test_a_compiled_run_keeps_the_chunked_loss(card):
     there = plan(card, 10**8, "--compile")
-    assert there["compile"] and not there["chunked_loss"] and there["micro_batch_size"] >= 4
+    assert there["compile"] and there["chunked_loss"] and there["micro_batch_size"] >= 4
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """That the ladder and the benchmark run and judge rightly. No test here depends on a speed."""
 
 import json
+import sys
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -36,8 +37,8 @@ def rungs_on(hardware):
 @pytest.mark.parametrize(
     ("card", "precision", "off"),
     [
-        ("T4", "fp16", {"chunked_loss", "onednn", "reuse_memory", "recompute_gelu"}),
-        ("A100", "bf16", {"chunked_loss", "onednn", "reuse_memory", "recompute_gelu"}),
+        ("T4", "fp16", {"onednn", "reuse_memory", "recompute_gelu"}),
+        ("A100", "bf16", {"onednn", "reuse_memory", "recompute_gelu"}),
         ("Apple", "fp32", {"compile", "onednn", "reuse_memory", "recompute_gelu", "pin_memory"}),
     ],
 )
@@ -180,6 +181,31 @@ def test_the_quick_benchmark_needs_no_network_and_writes_its_table(monkeypatch):
     first = result["peers"]["book, eager"]["pairs"]
     beside = [row[2].strip() for row in rows[3:]]
     assert beside == [f"{np.median(part):,.0f}" for part in (turns[:first], turns[first:])]
+
+
+def test_a_part_of_the_cards_benchmark_that_fails_or_hangs_costs_only_itself(monkeypatch):
+    programs = {
+        "peers": "import sys; print('half done'); sys.exit('no memory')",
+        "lora": "import time; time.sleep(600)",
+        "ladder": "print(open('out.md').read().count('##'), 'parts were written')",
+    }
+    monkeypatch.setattr("bench.card.SECONDS", {"peers": 3, "lora": 0, "ladder": 60})
+    monkeypatch.setattr("bench.card._command", lambda p, *_: [sys.executable, "-c", programs[p]])
+    result = call(SCRIPTS / "benchmark.py", "--parts", "card", "--out", "out.json")
+    result.refused("peers, lora")
+    parts = json.loads(Path("out.json").read_text())["card"]
+    assert [part["outcome"] for part in parts.values()] == ["failed", "out of time", "done"]
+    assert all(words in Path("out.md").read_text() for words in ("no memory", "half", "2 parts"))
+
+
+@pytest.mark.slow
+def test_lora_is_timed_beside_peft_with_no_network(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    flags = ["--quick", "--parts", "finetuning", "--preset", "tiny", "--steps", 2]
+    call(SCRIPTS / "benchmark.py", *flags, "--precision", "fp32", "--out", "out.json").ok()
+    [result] = json.loads(Path("out.json").read_text())["finetuning"]
+    assert "PEFT" in result["name"] and result["records"] == 16
+    assert result["speed"] == pytest.approx(np.divide(*result["records_per_second"]))
 
 
 def test_time_to_quality_stops_each_rival_at_the_books_loss(monkeypatch):
