@@ -31,9 +31,9 @@ def main() -> None:
         raise UserError("A plan is for a new run. For an old one's, give --config RUN/config.toml.")
 
     # torch loads only now, so that --help and a wrong flag answer at once.
-    from common.commands.forecast import Target, forecast
+    from common.commands.forecast import forecast
 
-    result, text = forecast(options, Target(args.simulate, args.memory_gb, args.ranks))
+    result, text = forecast(options, args.simulate, args.memory_gb, args.ranks)
     print(json.dumps(result, indent=1) if args.json else text)
 
 

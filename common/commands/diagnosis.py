@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..building.architectures import ARCHITECTURES
 from ..config import PRECISIONS, ModelConfig, Speedups
-from ..display.report import row, versions
+from ..display.report import as_rows, versions
 from ..fp8 import describe_fp8
 from ..kernels.apply import apply_speedups
 from ..measure.audit import audit_step
@@ -50,9 +50,9 @@ def diagnose(device_request: str, request: str) -> dict:
     model, batch = _test_model(default_speedups(precision), precision, device)
     precision.apply()
     audit = audit_step(model, *batch, precision)
-    extra = {"Measured": audit.describe(precision), "Note": note}
-    extra["fp8 layers"] = describe_fp8(model) if precision.name == "fp8" else ""
-    result["report"] += "".join(f"\n{row(label, text)}" for label, text in extra.items() if text)
+    fp8 = describe_fp8(model) if precision.name == "fp8" else ""
+    rows = [("Measured", audit.describe(precision)), ("Note", note), ("fp8 layers", fp8)]
+    result["report"] += f"\n{as_rows(rows)}"
     result["audit"] = [
         {"phase": phase, "operator": operator, "dtype": dtype, "flops": flops}
         for (phase, operator, dtype), flops in audit.flops.items()
@@ -103,15 +103,9 @@ def check_step(precision: Precision, device: torch.device, arch: str = "gpt2") -
     exact = choose_precision(detect_hardware(cpu), "fp32")
     reference = _one_step(Speedups(), exact, cpu, arch, torch.float64)
     ours = _one_step(default_speedups(precision), precision, device, arch, torch.float32)
-    errors = {
-        name: float((ours[name] - reference[name]).norm() / reference[name].norm()) for name in ours
-    }
-    tolerance = STEP_TOLERANCE[precision.name]
-    return {
-        "errors": errors,
-        "tolerance": tolerance,
-        "ok": all(e <= tolerance for e in errors.values()),
-    }
+    errors = {n: float((ours[n] - reference[n]).norm() / reference[n].norm()) for n in ours}
+    limit = STEP_TOLERANCE[precision.name]
+    return {"errors": errors, "tolerance": limit, "ok": all(e <= limit for e in errors.values())}
 
 
 def _one_step(

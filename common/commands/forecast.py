@@ -1,14 +1,12 @@
 """What a run would do, and whether it would fit, without training. plan.py prints it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
-
-import torch
 
 from ..building.architectures import initial_model
 from ..config import RunConfig
-from ..display.report import example_rows, problem_rows, row, speedup_names, timing_line
-from ..distributed import World, one_process
+from ..display.report import as_rows, example_rows, problem_rows, speedup_names, timing_line
+from ..distributed import one_process
 from ..flags.options import Options
 from ..instructions import training_data
 from ..kernels.apply import apply_speedups
@@ -24,75 +22,59 @@ from ..measure.memory import gigabytes, total_bytes
 from ..optim import build_optimizer
 from ..planning.defaults import fill_minutes
 from ..planning.modern import most_steps
-from ..planning.plan import Design, design_run
+from ..planning.plan import design_run
 from ..planning.speedups import tune_allocator
-from ..planning.timing import ASSUMED_MFU, Machine, seconds_per_call, seconds_per_update
+from ..planning.timing import ASSUMED_MFU, Machine, seconds_per_call, seconds_per_update, trial_pass
+from ..planning.values import Plan
 from ..precision import choose_precision, detect_hardware
 from ..support.errors import UserError, is_out_of_memory, printable
 
 TRIAL_SECONDS = 3
 
 
-@dataclass(frozen=True)
-class Target:
-    """The machine to plan for."""
-
-    simulate: str | None = None
-    memory_gb: float | None = None
-    ranks: int = 1
-
-
-def forecast(options: Options, target: Target) -> tuple[dict, str]:
-    """The figures, and the same as text."""
-    asked_bytes = int((target.memory_gb or 0) * 1e9)
-    if target.simulate:
-        hardware = find_card(target.simulate)
-        memory = asked_bytes or card_bytes(hardware)
-        memory //= target.ranks if hardware.backend == "cpu" else 1
-        machine = Machine(choose_precision(hardware, options.precision), memory, target.ranks)
-        return _forecast(options, machine, World(torch.device("cpu")))
-    with one_process(options.device) as world:
-        precision = choose_precision(detect_hardware(world.device), options.precision)
-        precision.apply()
-        tune_allocator(options, precision)
-        memory = asked_bytes or total_bytes(world.device)
-        memory //= target.ranks if world.device.type == "cpu" else 1
-        return _forecast(options, Machine(precision, memory, target.ranks, world.device), world)
+def forecast(
+    options: Options, card: str | None, memory_gb: float | None, ranks: int
+) -> tuple[dict, str]:
+    """The figures, and the same as text. With no `card`, they are for this machine."""
+    with one_process("cpu" if card else options.device) as world:
+        hardware = find_card(card) if card else detect_hardware(world.device)
+        precision = choose_precision(hardware, options.precision)
+        if not card:
+            precision.apply()
+            tune_allocator(options, precision)
+        memory = int((memory_gb or 0) * 1e9)
+        memory = memory or (card_bytes(hardware) if card else total_bytes(world.device))
+        memory //= ranks if hardware.backend == "cpu" else 1
+        machine = Machine(precision, memory, ranks, None if card else world.device)
+        return _describe(design_run(options, machine, world), machine)
 
 
-def _forecast(options: Options, machine: Machine, world: World) -> tuple[dict, str]:
-    design = design_run(options, machine, world)
-    cfg, needs, edit, notes = design.cfg, design.estimated_bytes, design.start.edit, design.notes
-    can_time = machine.device is not None and not options.loop.sharded
-    seconds, basis = 0.0, ""
-    if can_time and needs <= total_bytes(world.device):
-        seconds, basis = _time_a_step(design, machine, world)
-    if design.steps_are_a_guess:
-        flops = cfg.batch_size * flops_per_sequence(cfg.model, cfg.context_length, design.dataset)
-        a_step = seconds or 60 * flops / machine.flops_in(1, cfg.model, world)
-        cfg, about_the_length = fill_minutes(cfg, options, design.dataset, a_step)
+def _describe(plan: Plan, machine: Machine) -> tuple[dict, str]:
+    cfg, options, dataset, notes = plan.cfg, plan.options, plan.data.dataset, plan.notes
+    needs, seconds, basis = plan.estimated_bytes, 0.0, ""
+    if machine.device and not options.loop.sharded and needs <= total_bytes(machine.device):
+        seconds, basis = _time_a_step(plan, machine)
+    step_flops = cfg.batch_size * flops_per_sequence(cfg.model, cfg.context_length, dataset)
+    if plan.steps_are_a_guess:
+        a_step = seconds or 60 * step_flops / machine.flops_in(1, cfg.model, plan.world)
+        cfg, about_the_length = fill_minutes(cfg, options, dataset, a_step)
+        plan = replace(plan, cfg=cfg, steps_are_a_guess=False)
         notes += (("Length", about_the_length),)
-    if cfg.minutes and cfg.steps < most_steps(cfg, design.dataset):
+    if cfg.minutes and cfg.steps < most_steps(cfg, dataset):
         hours, basis = [cfg.minutes / 60] * 2, "as --minutes asks"
     elif seconds:
         hours = [seconds * cfg.steps / 3600] * 2
     else:
-        hours, basis = _assumed_hours(cfg, design, machine)
+        hours, basis = _assumed_hours(cfg.steps * step_flops, cfg.model.emb_dim, machine)
     parameters = count_parameters(cfg.model)
-    if edit:
-        parameters = parameters_of(initial_model(cfg, design.start.weights, edit))
+    if plan.edit:
+        parameters = parameters_of(initial_model(cfg, plan.weights, plan.edit))
     disk = 0 if options.no_save else _disk_bytes(cfg)
-    acting = {name for name, on in vars(cfg.speedups).items() if on}
-    result = {
-        "preset": cfg.preset,
+    settings = ("preset", "steps", "context_length", "batch_size", "micro_batch_size", "precision")
+    result = {name: getattr(cfg, name) for name in settings} | {
         "parameters": parameters,
-        "steps": cfg.steps,
-        "tokens": round(cfg.steps * cfg.batch_size * design.dataset.lengths(cfg.context_length)[0]),
-        "context_length": cfg.context_length,
-        "batch_size": cfg.batch_size,
-        "micro_batch_size": cfg.micro_batch_size,
+        "tokens": round(cfg.steps * cfg.batch_size * dataset.lengths(cfg.context_length)[0]),
         "ranks": machine.ranks,
-        "precision": machine.precision.name,
         **vars(cfg.speedups),
         "estimated_bytes": needs,
         "available_bytes": machine.memory_bytes,
@@ -104,48 +86,41 @@ def _forecast(options: Options, machine: Machine, world: World) -> tuple[dict, s
         "notes": [text for label, text in notes if text and label != "Compile"],
     }
     described = ": described, not measured" if machine.device is None else ""
+    each = "for each rank, sharded" if options.loop.sharded else "for each rank"
+    duration = " to ".join(dict.fromkeys(map(_duration, hours)))
     rows = [
         ("Device", f"{machine.ranks} x {machine.precision.hardware.name}{described}"),
         ("Compute dtype", f"{machine.precision.name}: {machine.precision.reason}"),
-        *problem_rows(cfg, design.dataset, parameters, machine.ranks),
-        *example_rows(design.dataset, design.start.tokenizer),
+        *problem_rows(plan, parameters, machine.ranks),
+        *example_rows(plan),
         ("Tokens", f"{result['tokens']:,} in all"),
-        ("Speed-ups", speedup_names(acting) or "none"),
-        ("Kernels", timing_line(design.timed)),
+        ("Speed-ups", speedup_names(cfg.speedups)),
+        ("Kernels", timing_line(plan.timed)),
         (
             "Memory",
-            f"about {gigabytes(needs)} of {gigabytes(machine.memory_bytes)} "
-            f"for each rank{', sharded' if options.loop.sharded else ''} (estimated)",
+            f"about {gigabytes(needs)} of {gigabytes(machine.memory_bytes)} {each} (estimated)",
         ),
         ("Disk", f"up to {gigabytes(disk)} in the run folder"),
-        (
-            "Time",
-            " to ".join(dict.fromkeys(map(_duration, hours))) + f" of training: {basis}"
-            if hours
-            else basis,
-        ),
+        ("Time", f"{duration} of training: {basis}" if hours else basis),
         *notes,
     ]
-    return result, printable("\n".join(row(label, text) for label, text in rows if text))
+    return result, printable(as_rows(rows))
 
 
-def _time_a_step(design: Design, machine: Machine, world: World) -> tuple[float, str]:
+def _time_a_step(plan: Plan, machine: Machine) -> tuple[float, str]:
     """Seconds, and what was timed: the passes of one rank, and apart from them the optimizer."""
-    cfg, precision = design.cfg, machine.precision
-    one_pass = replace(cfg, batch_size=cfg.micro_batch_size)
-    data, steps = training_data(design.dataset, one_pass, world), count(1)
-    model = initial_model(cfg, edit=design.start.edit)
-    apply_speedups(model, cfg.speedups, precision, bool(cfg.instructions))
+    cfg, precision, world, steps = plan.cfg, plan.precision, plan.world, count(1)
+    data = training_data(plan.data.dataset, replace(cfg, batch_size=cfg.micro_batch_size), world)
+    model = initial_model(cfg, edit=plan.edit)
+    apply_speedups(model, replace(cfg.speedups, compile=False), precision, bool(cfg.instructions))
 
-    def forward_and_backward() -> None:
-        with precision.autocast():
-            loss = model(*data.micro_batches(next(steps))[0])
-        loss.backward()
+    def one_pass() -> None:
+        trial_pass(model, *data.micro_batches(next(steps))[0], precision)
         model.zero_grad()
 
     try:
         model.to(world.device)
-        seconds = seconds_per_call(forward_and_backward, TRIAL_SECONDS, world)
+        seconds = seconds_per_call(one_pass, TRIAL_SECONDS, world)
         update = seconds_per_update(build_optimizer(model, cfg, precision), world)
     except RuntimeError as error:
         if not is_out_of_memory(error):
@@ -164,24 +139,14 @@ def _time_a_step(design: Design, machine: Machine, world: World) -> tuple[float,
     return seconds, f"{basis}, without {without}" if without else basis
 
 
-def _assumed_hours(cfg: RunConfig, design: Design, machine: Machine) -> tuple[list[float], str]:
+def _assumed_hours(flops: float, width: int, machine: Machine) -> tuple[list[float], str]:
     """The shortest and the longest that is expected, and what that rests on."""
     if not (peak := described_peak(machine.precision)):
-        return (
-            [],
-            "unknown: no step was timed, and this device's peak in this precision is not known",
-        )
-    flops = (
-        cfg.steps
-        * cfg.batch_size
-        * flops_per_sequence(cfg.model, cfg.context_length, design.dataset)
-    )
+        return [], "unknown: no step was timed, and this device's peak is not known"
     low, high = ASSUMED_MFU
-    small = ". Expect so small a model to take longer" if cfg.model.emb_dim < 768 else ""
-    return (
-        [flops / (mfu * peak * machine.ranks) / 3600 for mfu in (high, low)],
-        f"assuming an MFU of {low:.0%} to {high:.0%} of {peak / 1e12:g} TFLOP/s{small}",
-    )
+    basis = f"assuming an MFU of {low:.0%} to {high:.0%} of {peak / 1e12:g} TFLOP/s"
+    basis += ". Expect so small a model to take longer" if width < 768 else ""
+    return [flops / (mfu * peak * machine.ranks) / 3600 for mfu in (high, low)], basis
 
 
 def _disk_bytes(cfg: RunConfig) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
 from statistics import fmean, stdev
@@ -14,44 +14,31 @@ from ..support.table import table
 
 MOST_IN_A_LABEL = 4
 FIRST = ("edits", "recipe", "preset", "optimizer", "lr", "precision")  # others follow from these
-NO_EFFECT = (
-    "eval_every",
-    "save_every",
-    "keep_every",
-    "dry_run",
-    "reader",
-    "computed_order",
-    "pace",
-)
+ABOUT_KEEPING = ("eval_every", "save_every", "keep_every")
+NO_EFFECT = (*ABOUT_KEEPING, "dry_run", "reader", "computed_order", "pace")
 WHAT_IS_SCORED = ("data", "val_data", "val_tokens", "max_tokens", "eval_tokens", "text_field")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Group:
     folders: list[Path]
+    seeds: list[int | None]
     settings: dict
     label: str = ""
 
 
 def group_runs(folders: Sequence[Path]) -> list[Group]:
     groups: list[Group] = []
-    seeds: list[list] = []
     for folder in dict.fromkeys(folders):
         own = _settings(folder)
-        for group, taken in zip(groups, seeds, strict=True):
-            # The same seed again would repeat a result, and make the spread look smaller.
-            if (
-                "edits" in own
-                and own["seed"] not in taken
-                and _but_seed(group.settings) == _but_seed(own)
-            ):
-                group.folders.append(folder)
-                taken.append(own["seed"])
-                break
+        alike = [g for g in groups if "edits" in own and _but_seed(g.settings) == _but_seed(own)]
+        # The same seed again would repeat a result, and make the spread look smaller.
+        if group := next((g for g in alike if own["seed"] not in g.seeds), None):
+            group.folders.append(folder)
+            group.seeds.append(own["seed"])
         else:
-            groups.append(Group([folder], own))
-            seeds.append([own.get("seed")])
-    return [Group(g.folders, g.settings, _label(g, groups)) for g in groups]
+            groups.append(Group([folder], [own.get("seed")], own))
+    return [replace(group, label=_label(group, groups)) for group in groups]
 
 
 def _but_seed(settings: dict) -> dict:
@@ -61,14 +48,15 @@ def _but_seed(settings: dict) -> dict:
 
 def _label(group: Group, groups: list[Group]) -> str:
     known = [other.settings for other in groups if other.settings]
-    ignored = (*NO_EFFECT, *["seed"] * any(other.folders[1:] for other in groups))
+    ignored = (*NO_EFFECT, "seed") if any(other.folders[1:] for other in groups) else NO_EFFECT
     own = [
         f"{name.replace('_', '-')} {group.settings[name]}"
         for name in dict.fromkeys([*FIRST, *group.settings])
         if group.settings and name not in ignored and all(name in other for other in known)
         if any(other[name] != group.settings[name] for other in known)
     ]
-    name = str(group.folders[0]) + f" and {len(group.folders) - 1} more" * bool(group.folders[1:])
+    first, *others = group.folders
+    name = f"{first} and {len(others)} more" if others else str(first)
     more = f" and {len(own) - MOST_IN_A_LABEL} more" if len(own) > MOST_IN_A_LABEL else ""
     return f"{name}: {', '.join(own[:MOST_IN_A_LABEL])}{more}" if own else name
 
@@ -89,7 +77,7 @@ def _cells(folder: Path) -> list[str]:
     scores, tokens, step = [], 0, 0
     for line in iter_metrics(folder):
         tokens, step = line.get("tokens", tokens), line["step"]
-        scores += [line | {"tokens": tokens}] * ("val_loss" in line)
+        scores += [line | {"tokens": tokens}] if "val_loss" in line else []
     if not scores:
         return [f"{step:,}", *[""] * 5]
     last, best = scores[-1], min(scores, key=lambda line: line["val_loss"])

@@ -1,13 +1,12 @@
 """The lines that a run begins with."""
 
 import platform
-from collections.abc import Sequence
-from dataclasses import fields
+from collections.abc import Container, Iterable, Sequence
 
 import torch
 
 from .. import __version__
-from ..config import RunConfig, Speedups
+from ..config import Speedups
 from ..edits.record import Edits
 from ..edits.report import edit_rows, kernel_rows, left_off_rows, speedups_in
 from ..formats.hf_llama import FAMILIES
@@ -18,23 +17,21 @@ from ..measure.probe import probe_report
 from ..model import GPTModel
 from ..planning.values import Plan
 from ..text.chat.dataset import InstructionSet, marked_text
-from ..text.dataset import Dataset
-from ..text.tokenizer import Tokenizer
 
+# The labels of the rows that come last, under "How it is computed".
 DETAILS = {"Batch", "Tensor cores", "Weight dtype", "TF32", "Loss scaling", "Measured"}
-DETAILS |= {
-    "fp8 layers",
-    "Speed-ups",
-    "Runs",
-    "Kernels",
-    "Compile",
-}  # These rows come after the others.
+DETAILS |= {"fp8 layers", "Speed-ups", "Runs", "Kernels", "Compile"}
 OUTSIDE_THE_MODEL = {"fused_optimizer", "pin_memory", "reuse_memory", "compile", "cuda_graphs"}
 OUTSIDE_THE_MODEL |= {"tuned_kernels"}
 
 
 def row(label: str, text: object) -> str:
-    return f"{label:<14} {text}"
+    return f"{label:<14} " + str(text).replace("\n", "\n" + " " * 15)
+
+
+def as_rows(rows: Iterable[tuple[str, object]]) -> str:
+    """A row with no text is left out."""
+    return "\n".join(row(label, text) for label, text in rows if text)
 
 
 def versions() -> dict[str, str]:
@@ -57,17 +54,15 @@ def opening_report(
     wanted = {name for name, on in vars(cfg.speedups).items() if on}
     left_off = wanted - OUTSIDE_THE_MODEL - speedups_in(model)
     rows = [
-        *problem_rows(
-            cfg, plan.data.dataset, parameters_of(model), world.size, plan.steps_are_a_guess
-        ),
+        *problem_rows(plan, parameters_of(model), world.size),
         *precision.rows(),
         ("Measured", audit.describe(precision)),
         ("fp8 layers", describe_fp8(model) if precision.name == "fp8" else ""),
-        ("Speed-ups", speedup_names(wanted - left_off) or "none"),
+        ("Speed-ups", speedup_names(cfg.speedups, left_off)),
         *kernel_rows(model),
         ("Kernels", timing_line(plan.timed)),
         ("Run folder", plan.folder.path),
-        *example_rows(plan.data.dataset, plan.tokenizer),
+        *example_rows(plan),
         *edit_rows(model, edits or Edits()),
         *left_off_rows(model, left_off),
         ("Warning", probe_report(precision, world.device, cfg.speedups.onednn)),
@@ -75,29 +70,27 @@ def opening_report(
         *[("Warning", warning) for warning in warnings],
         *plan.notes,
     ]
-    first = [row(label, text) for label, text in rows if text and label not in DETAILS]
-    details = [row(label, text) for label, text in rows if text and label in DETAILS]
-    return "\n".join([*first, "", "How it is computed:", *details])
+    first = as_rows(pair for pair in rows if pair[0] not in DETAILS)
+    details = as_rows(pair for pair in rows if pair[0] in DETAILS)
+    return f"{first}\n\nHow it is computed:\n{details}"
 
 
-def example_rows(dataset: Dataset, tokenizer: Tokenizer) -> list[tuple[str, str]]:
-    if not isinstance(dataset, InstructionSet):
+def example_rows(plan: Plan) -> list[tuple[str, str]]:
+    if not isinstance(plan.data.dataset, InstructionSet):
         return []
-    text = marked_text(dataset.train[0], tokenizer).replace("\n", "\n" + row("", ""))
     about = "the first record, as the model sees it. It learns only what is inside [[ ]]:"
-    return [("Example", about), ("", text)]
+    return [("Example", f"{about}\n{marked_text(plan.data.dataset.train[0], plan.tokenizer)}")]
 
 
-def problem_rows(
-    cfg: RunConfig, dataset: Dataset, parameters: int, ranks: int, by_the_clock: bool = False
-) -> list[tuple[str, str]]:
+def problem_rows(plan: Plan, parameters: int, ranks: int) -> list[tuple[str, str]]:
+    cfg, dataset = plan.cfg, plan.data.dataset
     shape, corpus = cfg.model, dataset.corpus
     passes = cfg.batch_size // ranks // cfg.micro_batch_size
     division = f"in {passes} passes of {cfg.micro_batch_size}" if passes > 1 else "in one pass"
     division += f" on each of {ranks} ranks" if ranks > 1 else ""
     epochs = cfg.steps * cfg.batch_size / dataset.sequences(cfg.context_length)
     length = f"{cfg.steps:,} steps ({float(f'{epochs:.2g}'):g} epochs)"
-    length = f"{cfg.minutes:g} minute(s)" if by_the_clock else length
+    length = f"{cfg.minutes:g} minute(s)" if plan.steps_are_a_guess else length
     decay = f", {cfg.schedule} decay" if cfg.schedule in ("cosine", "linear") else ""
     traits = f", {FAMILIES[shape.arch]}'s blocks" if shape.arch in FAMILIES else ""
     traits += ", tied head" if shape.tie_head else ""
@@ -116,26 +109,21 @@ def problem_rows(
             f"{len(dataset.validation):,} to validate on. Answers are {dataset.scored_share:.0%} "
             "of the tokens"
         )
+    name = cfg.preset or cfg.init_from or cfg.recipe
+    size = f"{shape.n_layers} layers, {shape.n_heads} heads, width {shape.emb_dim}"
+    regularisation = f"weight decay {cfg.weight_decay:g}, dropout {shape.drop_rate:g}"
     return [
-        (
-            "Model",
-            f"{cfg.preset or cfg.init_from or cfg.recipe}: {parameters - adapters:,} parameters, "
-            f"{shape.n_layers} layers, {shape.n_heads} heads, width {shape.emb_dim}{traits}",
-        ),
+        ("Model", f"{name}: {parameters - adapters:,} parameters, {size}{traits}"),
         ("LoRA", lora if adapters else ""),
-        ("Data", data),
-        *[("", note) for note in dataset.notes],
+        ("Data", "\n".join([data, *dataset.notes])),
         ("Batch", f"{batch} a step, {division}"),
-        (
-            "Training",
-            f"{length}, {cfg.optimizer} at {cfg.lr:g}{decay}, "
-            f"weight decay {cfg.weight_decay:g}, dropout {shape.drop_rate:g}{tricks}",
-        ),
+        ("Training", f"{length}, {cfg.optimizer} at {cfg.lr:g}{decay}, {regularisation}{tricks}"),
     ]
 
 
-def speedup_names(names: set[str]) -> str:
-    return ", ".join(f.name.replace("_", "-") for f in fields(Speedups) if f.name in names)
+def speedup_names(speedups: Speedups, left_off: Container[str] = ()) -> str:
+    names = [name for name, on in vars(speedups).items() if on and name not in left_off]
+    return ", ".join(names).replace("_", "-") or "none"
 
 
 def timing_line(timed: dict) -> str:

@@ -4,8 +4,10 @@ Each setting is the flag if that was given, and otherwise follows from the recip
 machine. docs/options.md states these rules in words.
 """
 
+import glob
 import math
-from dataclasses import replace
+from dataclasses import fields, replace
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -55,8 +57,8 @@ def choose_settings(
     recipe, train_tokens = RECIPES[name], len(dataset.train)
     if not preset and not start.model and not budget:
         preset = "tiny" if request.instructions else default_preset(train_tokens, machine, world)
-    base = PRESETS[preset] if preset else FINE_TUNING
-    model, context = choose_shape(options, start, preset, budget)
+    options, base = replace(options, preset=preset), PRESETS[preset] if preset else FINE_TUNING
+    model, context = choose_shape(options, start.model, start.tokenizer.vocab_size, budget)
     windows = dataset.sequences(context)
     optimizer = options.optimizer or ("muon" if budget else "adamw")
     lr = default_lr(name, preset, optimizer, None if start.model else model.emb_dim)
@@ -97,57 +99,53 @@ def choose_settings(
         steps = min(steps, base.steps)
 
     minutes = None if options.dry_run else options.minutes or (budget and budget.minutes)
-    schedule = "linear" if budget else "cosine" if recipe.decay_lr else "constant"
-    many_windows = windows > MOST_LISTED_WINDOWS
-    steps = _steps(options, windows / batch, default=0 if minutes else steps)
-    pace, has_word_pieces = tuple(options.pace or ()), bool(start.tokenizer.merges)
+    steps = count_steps(options, windows / batch, default=0 if minutes else steps)
+    pace, many_windows = tuple(options.pace or ()), windows > MOST_LISTED_WINDOWS
     has_ending = has_tricks and not options.target_loss  # which may stop the run before its end
-    eval_tokens = first_given(options.eval_tokens, 65_536)
-    return RunConfig(
-        preset=preset,
-        init_from=options.init_from,
-        model=replace(model, drop_rate=first_given(options.dropout, dropout)),
-        speedups=Speedups(),
-        data=list(request.data),
-        instructions=list(request.instructions),
-        encoding=request.encoding,
-        text_field=list(request.text_field),
-        val_data=list(request.val_data),
-        val_tokens=request.val_tokens,
-        max_tokens=request.max_tokens,
-        reader=request.reader,
-        tokenizer=start.tokenizer.name,
-        vocab_size=modern.vocab_to_learn(options, budget),
-        context_length=context,
-        batch_size=batch,
-        micro_batch_size=batch // machine.ranks,
-        **_length(options, name, steps),
-        minutes=minutes or None,
-        seed=first_given(options.seed, 123),
-        recipe=name,
-        optimizer=optimizer,
-        lr=lr,
-        schedule=options.schedule or schedule,
-        final_lr_share=first_given(options.final_lr_share, 0.0 if budget else 0.1),
-        weight_decay=first_given(options.weight_decay, weight_decay),
-        clip=first_given(options.clip, recipe.clip),
-        shift_windows=first_given(options.shift_windows, bool(budget)),
-        computed_order=start.saved.cfg.computed_order if start.saved else many_windows,
-        template=options.template,
-        share_spelling=first_given(options.share_spelling, has_tricks and has_word_pieces),
-        average_weights=first_given(options.average_weights, has_ending),
-        soften=options.soften or (soften if has_ending else 1.0),
-        pace=pace if pace[-1:] == (steps,) else (),  # it was made for a run of that length
-        precision=machine.precision.name,
-        device_type=machine.precision.hardware.device_type,
-        dry_run=options.dry_run,
-        eval_tokens=context if options.dry_run else eval_tokens,
-        save_every=options.save_every,
-        keep_every=options.keep_every or 0,
-        target_loss=options.target_loss,
-        task=options.task,
-        task_data=options.task_data,
-    )
+    defaults = dict.fromkeys(("preset", "init_from", "encoding", "save_every")) | {
+        "seed": 123,
+        "schedule": "linear" if budget else "cosine" if recipe.decay_lr else "constant",
+        "final_lr_share": 0.0 if budget else 0.1,
+        "weight_decay": weight_decay,
+        "clip": recipe.clip,
+        "shift_windows": bool(budget),
+        "share_spelling": has_tricks and bool(start.tokenizer.merges),
+        "average_weights": has_ending,
+        "soften": soften if has_ending else 1.0,
+        "eval_tokens": 65_536,
+    }
+    # A flag goes straight into the setting of its name, unless that is worked out below.
+    flags = vars(options) | vars(request)
+    given = {f.name: flags[f.name] for f in fields(RunConfig) if flags.get(f.name) is not None}
+    given |= {n: list(map(absolute, given[n])) for n in ("data", "val_data", "instructions")}
+    worked_out = length_settings(options, name, steps) | {
+        "model": replace(model, drop_rate=first_given(options.dropout, dropout)),
+        "speedups": Speedups(),
+        "text_field": list(request.text_field),
+        "tokenizer": start.tokenizer.name,
+        "vocab_size": modern.vocab_to_learn(options, budget),
+        "context_length": context,
+        "batch_size": batch,
+        "micro_batch_size": batch // machine.ranks,
+        "minutes": minutes or None,
+        "recipe": name,
+        "optimizer": optimizer,
+        "lr": lr,
+        "computed_order": start.saved.cfg.computed_order if start.saved else many_windows,
+        "pace": pace if pace[-1:] == (steps,) else (),  # it was made for a run of that length
+        "precision": machine.precision.name,
+        "device_type": machine.precision.hardware.device_type,
+    }
+    cfg = RunConfig(**defaults | given | worked_out)
+    return replace(cfg, eval_tokens=context) if options.dry_run else cfg
+
+
+def absolute(name: str) -> str:
+    """A path or a pattern that means the same in any working directory. Other names stay."""
+    if Path(name).exists():
+        return str(Path(name).resolve())
+    is_pattern = "://" not in name and glob.escape(name) != name and not name.startswith("~")
+    return str(Path(glob.escape(str(Path.cwd())), name)) if is_pattern else name
 
 
 def first_given(value: T | None, default: T) -> T:
@@ -155,7 +153,7 @@ def first_given(value: T | None, default: T) -> T:
     return default if value is None else value
 
 
-def _steps(options: Options, steps_per_epoch: float, default: int) -> int:
+def count_steps(options: Options, steps_per_epoch: float, default: int) -> int:
     if options.dry_run:
         return 1
     if options.epochs:
@@ -163,7 +161,7 @@ def _steps(options: Options, steps_per_epoch: float, default: int) -> int:
     return options.steps or default
 
 
-def _length(options: Options, recipe: str, steps: int) -> dict:
+def length_settings(options: Options, recipe: str, steps: int) -> dict:
     """The steps, and the settings that follow from them."""
     warmup_steps = first_given(options.warmup_steps, steps // 20 if RECIPES[recipe].decay_lr else 0)
     eval_every = first_given(options.eval_every, min(max(steps // 5, 10), 500))
@@ -180,7 +178,7 @@ def fill_minutes(
         f"at about {seconds_per_step:.3g} s a step, {cfg.minutes:g} minute(s) are {steps:,} steps"
     )
     most = modern.most_steps(cfg, dataset)
-    cfg = replace(cfg, **_length(options, cfg.recipe, int(min(steps, most))))
+    cfg = replace(cfg, **length_settings(options, cfg.recipe, int(min(steps, most))))
     note += modern.TOO_SHORT_NOTE.format(most) if steps > most else ""
     # A stretch starts with a few steps, so that it can still shrink.
     stretches = min(STRETCHES, (cfg.steps - cfg.warmup_steps) // 3)
@@ -193,20 +191,21 @@ def even_pace(first: int, last: int, stretches: int) -> tuple[int, ...]:
 
 
 def choose_shape(
-    options: Options, start: Start, preset: str | None, budget: modern.Budget | None
+    options: Options, loaded: ModelConfig | None, vocab_size: int, budget: modern.Budget | None
 ) -> tuple[ModelConfig, int]:
     """The model, and the length of its training windows, which may be less than its context."""
-    if loaded := start.model:
+    if loaded:
         usual = INSTRUCTION_CONTEXT if options.instructions else FINE_TUNING.context_length
         context = options.context_length or min(loaded.context_length, usual)
         longest = max(loaded.context_length, check_context(context, loaded))
         return replace(loaded, context_length=longest), context
+    preset = options.preset
     size: modern.Size | Preset = budget.size if budget and not preset else PRESETS[preset or "tiny"]
     n_heads = size.n_heads
     if isinstance(size, modern.Size) and options.emb_dim:
         n_heads = modern.heads_for(options.emb_dim)
     model = ModelConfig(
-        vocab_size=start.tokenizer.vocab_size,
+        vocab_size=vocab_size,
         context_length=options.context_length or size.context_length,
         emb_dim=options.emb_dim or size.emb_dim,
         n_heads=options.n_heads or n_heads,

@@ -1,8 +1,8 @@
 """From Options to a run that is ready to start: its settings, its text and its folder."""
 
-import glob
 import importlib.util
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -25,26 +25,13 @@ from ..text.corpus import find_sources
 from ..text.dataset import Dataset, open_dataset, training_bytes
 from ..text.request import DataRequest
 from . import modern, resume, speedups
-from .defaults import choose_settings, choose_shape, fill_minutes, given_batch
+from .defaults import absolute, choose_settings, choose_shape, fill_minutes, given_batch
 from .memory import MemoryModel
 from .start import choose_start, protect_base_models, resumed_start
 from .timing import CPU_FLOPS_PER_SECOND, Machine
-from .values import Plan, Rows, Start
+from .values import Plan, Start
 
 DEMO = "demo"  # as --data
-
-
-@dataclass(frozen=True)
-class Design:
-    """The part of a Plan that needs no folder, and so can be made for a described machine too."""
-
-    start: Start
-    cfg: RunConfig
-    dataset: Dataset
-    notes: Rows
-    timed: dict
-    estimated_bytes: int
-    steps_are_a_guess: bool
 
 
 def plan_run(options: Options, precision: Precision, world: World) -> Plan:
@@ -60,8 +47,12 @@ def plan_run(options: Options, precision: Precision, world: World) -> Plan:
                 resumed = resumed_start(options, saved, from_previous=bool(warning))
         elif folder and options.resume:
             options, warning = _start_again(folder, options, saved)
-        plan = _make_plan(_with_absolute_paths(options), precision, world, folder, resumed, warning)
-        folder = plan.folder
+        options = _with_absolute_paths(options)
+        plan = _checked(design_run(options, Machine.of(precision, world), world, resumed))
+        name = plan.cfg.preset or ("fine-tuned" if plan.cfg.init_from else plan.cfg.recipe)
+        folder = folder or RunFolder.new(name, world)
+        notes = ("Warning", warning), *plan.notes, ("Warning", _drive_warning(folder.path, options))
+        plan = replace(plan, folder=folder, notes=notes)
         with world.fail_together(patient=True):
             if world.is_main:
                 protect_base_models(plan)
@@ -71,7 +62,7 @@ def plan_run(options: Options, precision: Precision, world: World) -> Plan:
             folder.refuse_to_overwrite(options.resume and not has_checkpoint(folder.path))
         if after_dry_run:
             folder.discard_dry_run()
-        folder.write_config(resume.repeating_flags(plan.cfg, plan.options))
+        folder.write_config(resume.repeating_flags(plan.cfg, options))
     except BaseException:
         if folder:
             folder.release()
@@ -81,34 +72,34 @@ def plan_run(options: Options, precision: Precision, world: World) -> Plan:
     return plan
 
 
-def _make_plan(
-    options: Options,
-    precision: Precision,
-    world: World,
-    folder: RunFolder | None,
-    resumed: Start | None,
-    warning: str,
-) -> Plan:
-    design = design_run(options, Machine.of(precision, world), world, resumed)
-    cfg, start = design.cfg, design.start
+def _checked(plan: Plan) -> Plan:
+    """Try the device, read the task and compare the ranks, before a folder is made."""
+    cfg, precision, world = plan.cfg, plan.precision, plan.world
     check_loss_scaler(precision, world.device, cfg.speedups.fused_optimizer)
     with world.fail_together(patient=True):
         if max(cfg.model.vocab_size, cfg.micro_batch_size * cfg.context_length) >= LONG_SUM:
             check_long_matmuls(precision, world.device)
-        task = load_task(cfg.task, cfg.task_data, start.tokenizer) if cfg.task else None
-    _check_ranks_agree(cfg, design.dataset.fingerprint, world)
-    name = cfg.preset or ("fine-tuned" if cfg.init_from else cfg.recipe)
-    folder = folder or RunFolder.new(name, world)
-    notes = ("Warning", warning), *design.notes, ("Warning", _drive_warning(folder.path, options))
-    data = training_data(design.dataset, cfg, world)
-    estimates = design.timed, design.estimated_bytes, design.steps_are_a_guess
-    return Plan(options, start, cfg, precision, world, folder, data, task, notes, *estimates)
+        task = load_task(cfg.task, cfg.task_data, plan.tokenizer) if cfg.task else None
+    mine = asdict(cfg) | {"data": plan.data.dataset.fingerprint}
+    for local in ("tokenizer", "init_from", "speedups", "val_data", "instructions", "task_data"):
+        del mine[local]  # paths and CPUs may differ by machine
+    everyone = world.gather(mine)
+    for rank, theirs in enumerate(everyone):
+        if different := [name for name in mine if theirs[name] != everyone[0][name]]:
+            raise UserError(
+                f"Rank {rank} and rank 0 differ in: {', '.join(different)}. Give every machine the "
+                "same command and the same --data files, from a shared disk or as exact copies."
+            )
+    return replace(plan, task=task)
 
 
 def design_run(
     options: Options, machine: Machine, world: World, resumed: Start | None = None
-) -> Design:
-    """Nothing is written but caches, and the quick refusals come before the slow work."""
+) -> Plan:
+    """A plan with no folder of its own yet, so it can be made for a described machine too.
+
+    Nothing is written but caches, and the quick refusals come before the slow work.
+    """
     saved, precision = resumed.saved if resumed else None, machine.precision
     speedups.requested_speedups(options, precision)
     given_batch(options, options.context_length, machine.ranks)
@@ -116,23 +107,22 @@ def design_run(
     with world.fail_together(patient=True):
         request, about_the_text = _data_request(options, resumed)
         text_bytes = training_bytes(request) if options.recipe == "modern" and not saved else None
-    budget = (
-        None if text_bytes is None else modern.choose_budget(options, text_bytes, machine, world)
-    )
+    budget = None
+    if text_bytes is not None:
+        budget = modern.choose_budget(options, text_bytes, machine, world)
     vocab_size = modern.vocab_to_learn(options, budget)
     with world.fail_together(patient=True):
         start = resumed or choose_start(options, request, vocab_size)
     shortest = _check_shape(options, start, budget, machine)
     with world.fail_together(patient=True):
-        dataset = (
-            open_instructions(request, start.tokenizer, shortest)
-            if request.instructions
-            else open_dataset(request, start.tokenizer, shortest, split_by_bytes=bool(vocab_size))
-        )
+        if request.instructions:
+            dataset: Dataset = open_instructions(request, start.tokenizer, shortest)
+        else:
+            dataset = open_dataset(request, start.tokenizer, shortest, bool(vocab_size))
     if saved:
         resume.check_same_data(options, saved, dataset)
 
-    cfg = choose_settings(options, start, _anywhere(request), dataset, budget, machine, world)
+    cfg = choose_settings(options, start, request, dataset, budget, machine, world)
     if steps_are_a_guess := not cfg.steps:
         flops = cfg.batch_size * flops_per_sequence(cfg.model, cfg.context_length, dataset)
         model = replace(cfg.model, context_length=cfg.context_length)
@@ -164,9 +154,11 @@ def design_run(
         ("Warning", about_the_text),
         ("Note", modern.LARGEST_NOTE if is_largest else ""),
         ("Warning", about_memory),
-        *_doubts(cfg),
+        *[("Warning", doubt) for doubt in _doubts(cfg)],
     )
-    return Design(start, cfg, dataset, notes, timed, estimated_bytes, steps_are_a_guess)
+    folder, data = RunFolder(Path("runs"), world), training_data(dataset, cfg, world)
+    estimates = timed, estimated_bytes, steps_are_a_guess
+    return Plan(options, start, cfg, precision, world, folder, data, None, notes, *estimates)
 
 
 def _should_compile(
@@ -204,26 +196,12 @@ def _data_request(options: Options, resumed: Start | None) -> tuple[DataRequest,
     return replace(request, data=("tinyshakespeare",)), ""
 
 
-def _anywhere(request: DataRequest) -> DataRequest:
-    lists = ("data", "val_data", "instructions")
-    paths: dict = {name: tuple(map(absolute, getattr(request, name))) for name in lists}
-    return replace(request, **paths)
-
-
-def absolute(name: str) -> str:
-    """A path or a pattern that means the same in any working directory. Other names stay."""
-    if Path(name).exists():
-        return str(Path(name).resolve())
-    is_pattern = "://" not in name and glob.escape(name) != name and not name.startswith("~")
-    return str(Path(glob.escape(str(Path.cwd())), name)) if is_pattern else name
-
-
 def _check_shape(
     options: Options, start: Start, budget: modern.Budget | None, machine: Machine
 ) -> int:
     """Refuse a hopeless size before the text is read. Returns the least that the context can be:
     if the preset is still open, a text too short for a longer context will get `tiny`."""
-    model, context = choose_shape(options, start, options.preset, budget)
+    model, context = choose_shape(options, start.model, start.tokenizer.vocab_size, budget)
     if not start.model and (options.preset or (machine.is_cpu and not budget)):
         model = replace(model, drop_rate=options.dropout or 0.0)
         batch = given_batch(options, context, machine.ranks) or machine.ranks
@@ -256,17 +234,17 @@ def _refuse_what_cannot_work(options: Options, precision: Precision) -> None:
         raise UserError("03 cannot shard on MPS. Use 01, or add --device cpu.")
 
 
-def _doubts(cfg: RunConfig) -> list[tuple[str, str]]:
-    doubts = {
-        f"--warmup-steps {cfg.warmup_steps} is longer than the run, so the rate never reaches "
-        f"{cfg.lr:g}": cfg.warmup_steps > cfg.steps and not cfg.dry_run,
-        "--target-loss is checked at evaluations, and --eval-every 0 has only the last, so it "
-        "cannot end the run early": cfg.target_loss and not cfg.eval_every and not cfg.dry_run,
-        "weights are averaged and logits softened only at the last step. If --target-loss ends "
-        "the run sooner, it keeps the weights that reached the target": cfg.target_loss
-        and (cfg.average_weights or cfg.soften < 1),
-    }
-    return [("Warning", text) for text, applies in doubts.items() if applies]
+def _doubts(cfg: RunConfig) -> Iterator[str]:
+    """Settings that cannot do what they say."""
+    if cfg.warmup_steps > cfg.steps and not cfg.dry_run:
+        yield (
+            f"--warmup-steps {cfg.warmup_steps} is longer than the run, so the rate never reaches "
+            f"{cfg.lr:g}"
+        )
+    if cfg.target_loss and not cfg.eval_every and not cfg.dry_run:
+        yield "--eval-every 0 evaluates only at the end, so --target-loss cannot end the run early"
+    if cfg.target_loss and (cfg.average_weights or cfg.soften < 1):
+        yield "if --target-loss ends the run early, no weights are averaged and no logits softened"
 
 
 def _drive_warning(folder: Path, options: Options) -> str:
@@ -302,16 +280,3 @@ def _start_again(
     if next(iter_metrics(folder.path), None):
         return options, note + "only the flags given now"
     return options, f"there is no run to resume in {folder.path}, so a new one starts from step 0"
-
-
-def _check_ranks_agree(cfg: RunConfig, data: str, world: World) -> None:
-    mine = asdict(cfg) | {"data": data}
-    for local in ("tokenizer", "init_from", "speedups", "val_data", "instructions", "task_data"):
-        del mine[local]  # paths and CPUs may differ by machine
-    everyone = world.gather(mine)
-    for rank, theirs in enumerate(everyone):
-        if different := [name for name in mine if theirs[name] != everyone[0][name]]:
-            raise UserError(
-                f"Rank {rank} and rank 0 differ in: {', '.join(different)}. Give every machine the "
-                "same command and the same --data files, from a shared disk or as exact copies."
-            )

@@ -53,7 +53,7 @@ class Plan:
     task: Task | None = None
     notes: Rows = ()
     timed: dict = field(default_factory=dict)  # the gains by which kernels were chosen, and where
-    estimated_bytes: int | None = None
+    estimated_bytes: int = 0
     steps_are_a_guess: bool = False  # under --minutes, until the warm-up has timed the model
 
     @property

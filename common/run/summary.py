@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from ..display.plot import plot_runs
-from ..display.report import row, versions
+from ..display.report import as_rows, row, versions
 from ..formats.checkpoint import BEST
 from ..formats.metrics import FORMAT_VERSION, SUMMARY
 from ..generate import Sampling, generate_answer, generate_text
@@ -25,6 +25,7 @@ from ..text.chat.dataset import shortened
 from ..text.chat.template import Template
 
 SHOWN_ANSWERS = 3
+ABOUT_PRECISION = ("name", "tf32", "loss_scaling", "emulated")
 VERDICTS = {
     "overfitted": "the run overfitted: validation loss rose while training loss fell. Use the best "
     "weights, or more text, fewer steps or more --dropout",
@@ -61,12 +62,9 @@ def close_run(
         yield "\n" + _closing_report(summary, peak_kind, folder)
     plot_runs([folder], folder / "loss.png")
     if plan.options.sample_tokens and plan.cfg.instructions:
-        yield from (
-            row(label, text.replace("\n", "\n" + row("", "")))
-            for label, text in _answers(plan, model)
-        )
+        yield from (row(label, text) for label, text in _answers(plan, model))
     elif plan.options.sample_tokens:
-        yield row("Sample", _sample(plan, model).replace("\n", "\n" + row("", "")))
+        yield row("Sample", _sample(plan, model))
     yield row("Written", f"{folder}: {', '.join(sorted(p.name for p in folder.glob('[!.]*')))}")
 
 
@@ -101,13 +99,10 @@ def _utilisation(plan: Plan, tokens_per_second: float) -> dict:
     if peak is None and not precision.emulated and precision.name != "fp8":
         peak = matmul_rate(matmul_in(precision, cfg.speedups.onednn), device, precision.dtype)
         basis = "a matmul rate measured just now"
+    use = {"model_flops_per_second": achieved, "mfu": None}
     if peak is None or achieved > peak:  # then the measurement was disturbed, and is no limit
-        return {"model_flops_per_second": achieved, "mfu": None}
-    return {
-        "model_flops_per_second": achieved,
-        "mfu": achieved / peak,
-        "mfu_basis": f"{peak / 1e12:.3g} TFLOP/s, {basis}",
-    }
+        return use
+    return use | {"mfu": achieved / peak, "mfu_basis": f"{peak / 1e12:.3g} TFLOP/s, {basis}"}
 
 
 def _describe_run(plan: Plan, model: GPTModel, audit: Audit) -> dict:
@@ -121,14 +116,8 @@ def _describe_run(plan: Plan, model: GPTModel, audit: Audit) -> dict:
         "versions": versions(),
         "hardware": asdict(precision.hardware)
         | {"ranks": plan.world.size, "threads": torch.get_num_threads()},
-        "precision": {
-            "name": precision.name,
-            "dtype": str(precision.dtype),
-            "tf32": precision.tf32,
-            "loss_scaling": precision.loss_scaling,
-            "emulated": precision.emulated,
-            "measured_flop_shares": audit.shares(),
-        },
+        "precision": {name: getattr(precision, name) for name in ABOUT_PRECISION}
+        | {"dtype": str(precision.dtype), "measured_flop_shares": audit.shares()},
     }
 
 
@@ -136,23 +125,20 @@ def _closing_report(summary: dict, memory_kind: str, folder: Path) -> str:
     aside = ", ".join(f"{name} {time:.1f} s" for name, time in summary["other_seconds"].items())
     skipped = f"{summary['skipped_steps']} step(s), whose fp16 gradients overflowed"
     score = f"loss {summary['val_loss']:.4f} after {summary['steps']:,} steps"
-    if "bits_per_byte" in summary:
-        score += f": {summary['bits_per_byte']:.3f} bits a byte"
-    best = "best_step" in summary and "step {best_step:,}, loss {best_val_loss:.4f}".format(
-        **summary
-    )
+    score += f": {summary['bits_per_byte']:.3f} bits a byte" if "bits_per_byte" in summary else ""
+    best = ""
+    if "best_step" in summary:  # a caller of release 0.1's close_run gives none
+        best = f"step {summary['best_step']:,}, loss {summary['best_val_loss']:.4f}"
+        best += f", kept as {folder / BEST}" if (folder / BEST).exists() else ""
+    work = f"{summary['tokens']:,} tokens in {summary['train_seconds']:.1f} s of training"
     rows = [
         ("Validation", score),
-        ("Best", f"{best}, kept as {folder / BEST}" if best and (folder / BEST).exists() else best),
+        ("Best", best),
         ("Warning", VERDICTS.get(summary.get("verdict", ""))),
-        (
-            "Speed",
-            f"{summary['tokens_per_second']:,.0f} tokens/s: "
-            f"{summary['tokens']:,} tokens in {summary['train_seconds']:.1f} s of training",
-        ),
+        ("Speed", f"{summary['tokens_per_second']:,.0f} tokens/s: {work}"),
         ("Off the clock", aside),
         ("MFU", summary["mfu"] and f"{summary['mfu']:.0%} of {summary['mfu_basis']}"),
         ("Skipped", summary["precision"]["loss_scaling"] and skipped),
         ("Peak memory", f"{gigabytes(summary['peak_memory_bytes'])} ({memory_kind})"),
     ]
-    return "\n".join(row(label, text) for label, text in rows if text)
+    return as_rows(rows)
