@@ -1,6 +1,5 @@
 """The plumbing of a training script, in one import. None of it is part of the lesson."""
 
-# ruff: noqa: F401
 from .building.architectures import initial_model, is_edited  # the plain model, and any --edit
 from .edits.stock import why_edited  # what a reader has changed in the model, or ""
 from .flags.options import Options  # what was asked for

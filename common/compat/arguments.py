@@ -1,4 +1,4 @@
-from ..flags.arguments import *  # noqa: F403
+from ..flags.arguments import *
 from ..text.request import text_encoding
 
 

@@ -1,2 +1,2 @@
-from ..building.edit_file import Edit, load_edit  # noqa: F401
-from ..edits.record import Edits  # noqa: F401
+from ..building.edit_file import Edit, load_edit
+from ..edits.record import Edits

@@ -16,9 +16,6 @@ from ..faster import checkpointed_block as forgetful_block
 from ..faster import checkpointed_feed_forward as forgetful_feed_forward
 from ..model import GPTModel
 
-__all__ = ["forgetful_block", "forgetful_feed_forward"]
-__all__ += ["odd_head", "odd_layers", "odd_mask", "reads_the_head"]  # these are from 0.3 and 0.4
-
 Layer = TypeVar("Layer", bound=nn.Module)
 
 

@@ -7,8 +7,6 @@ from ..kernels.dropout import fast_dropout
 from ..model import GELU, FeedForward, KVCache, LayerNorm, MultiHeadAttention, TransformerBlock
 from .matmul import OneDNNLinear
 
-__all__ = ["GELU", "FeedForward", "KVCache", "MultiHeadAttention", "TransformerBlock"]
-
 
 class FastDropout(nn.Dropout):
     def forward(self, x: Tensor) -> Tensor:

@@ -8,8 +8,6 @@ from torch import Tensor
 from ..kernels.loss_tiles import CPU_TILE, FP16_LIFT
 from ..loss import _push_back_in_fp16
 
-__all__ = ["CPU_TILE", "FP16_LIFT"]
-
 
 def plain_backward(
     grad_logits: Tensor, x: Tensor, w: Tensor, mm: Callable

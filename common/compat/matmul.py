@@ -2,8 +2,6 @@ from torch import Tensor, nn
 
 from ..kernels.onednn import onednn_available, onednn_linear, onednn_mm
 
-__all__ = ["onednn_available", "onednn_mm"]
-
 
 class OneDNNLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:

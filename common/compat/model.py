@@ -12,8 +12,6 @@ from ..kernels.apply import INFERENCE, apply_speedups
 from ..model import GPTModel, State
 from ..precision import Precision
 
-__all__ = ["INFERENCE", "VOCAB_MULTIPLE"]
-
 
 def speed_up(model: Any, speedups: Speedups, precision: Precision | None = None) -> Any:
     apply_speedups(model, speedups, precision)

@@ -9,8 +9,6 @@ from ..flags.options import SPEED, Options, flag
 from ..flags.parser import DESCRIPTIONS, build_parser
 from ..planning.resume import recorded_flags
 
-__all__ = ["DESCRIPTIONS", "SPEEDUP_HELP", "build_parser", "flag", "parse_options"]
-
 SPEEDUP_HELP = {
     f.name: f.metadata["argparse"]["help"] for f in fields(Options) if SPEED in f.metadata.values()
 }

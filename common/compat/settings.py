@@ -2,42 +2,31 @@
 
 import math
 from argparse import Namespace
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from ..config import PRESETS, RECIPES, ModelConfig, RunConfig, Speedups
 from ..distributed import World
 from ..measure.memory import estimate_bytes, gigabytes, total_bytes
-from ..planning import defaults
+from ..planning import defaults, resume
 from ..planning.defaults import MAX_DEFAULT_EPOCHS, check_context
 from ..planning.memory import CPU_MICRO_BATCH_TOKENS, divisors
 from ..precision import Precision
 from ..support.errors import UserError
+from .options import as_options
 
 FINE_TUNING = {"lr": 5e-5, "dropout": 0.1, "context_length": 256, "batch_size": 4, "steps": 1000}
 MEMORY_SHARE = 0.8  # that a default may plan to use: the estimate is rough
-# Changing one of these would change which text a step sees, or what the saved tensors mean.
 FIXED_ON_RESUME = ("preset", "context_length", "batch_size", "seed", "optimizer", "recipe")
 
 
+def _fill(args: Namespace, **values: object) -> None:
+    vars(args).update({k: v for k, v in values.items() if getattr(args, k, "absent") is None})
+
+
 def inherit(args: Namespace, saved: RunConfig) -> None:
-    """On resume, a flag left out keeps its old value, whatever this device's default is."""
-    old = asdict(saved) | {"dropout": saved.model.drop_rate, "pad_vocab": saved.speedups.pad_vocab}
-    changes = [
-        f"--{name.replace('_', '-')} was {_shown(old[name])} and is now {getattr(args, name)}"
-        for name in (*FIXED_ON_RESUME, "init_from", "pad_vocab")
-        if getattr(args, name) not in (None, old[name])
-    ]
-    if changes:
-        raise UserError(
-            f"Cannot resume {args.out}: {'; '.join(changes)}. Use the earlier settings, "
-            f"or start a new run from these weights with --init-from {args.out}."
-        )
-    not_inherited = {"micro_batch_size", "tokenizer", *(["steps"] if args.epochs else [])}
-    if saved.dry_run:  # these were cut short, not chosen
-        not_inherited |= {"steps", "warmup_steps", "eval_every", "eval_tokens"}
-    for name in old.keys() & vars(args).keys() - not_inherited:
-        if getattr(args, name) is None:
-            setattr(args, name, old[name])
+    kept = vars(resume.inherit(as_options(args), saved, {}, ranks=1))
+    left_open = ("n_heads", *resume.SHAPE, *(resume.CUT_BY_A_DRY_RUN if saved.dry_run else ()))
+    _fill(args, **{name: value for name, value in kept.items() if name not in left_open})
 
 
 def default_preset(args: Namespace, precision: Precision, world: World) -> str:
@@ -49,23 +38,11 @@ def default_preset(args: Namespace, precision: Precision, world: World) -> str:
 
 
 def fill_defaults(args: Namespace) -> None:
-    """Those that need no data. Call it once the preset is known."""
-    args.recipe = args.recipe or "tuned"
-    recipe = RECIPES[args.recipe]
-    base = FINE_TUNING if args.init_from else {**vars(PRESETS[args.preset]), "dropout": 0.0}
-    values = {
-        "batch_size": base["batch_size"],
-        "lr": recipe.lr or (args.optimizer == "muon" and base.get("muon_lr")) or base["lr"],
-        "dropout": recipe.dropout or base["dropout"],
-        "clip": recipe.clip,
-        "weight_decay": 0.1,
-        "optimizer": "adamw",
-        "seed": 123,
-        "eval_tokens": 65_536,
-    }
-    for name, value in values.items():
-        if getattr(args, name) is None:
-            setattr(args, name, value)
+    _fill(args, recipe="tuned", optimizer="adamw", weight_decay=0.1, seed=123, eval_tokens=65_536)
+    recipe, preset = RECIPES[args.recipe], None if args.init_from else args.preset
+    base = vars(PRESETS[preset]) | {"dropout": 0.0} if preset else FINE_TUNING
+    _fill(args, batch_size=base["batch_size"], dropout=recipe.dropout or base["dropout"])
+    _fill(args, clip=recipe.clip, lr=defaults.default_lr(args.recipe, preset, args.optimizer, None))
 
 
 def check_batch(args: Namespace, world: World) -> None:
@@ -73,32 +50,17 @@ def check_batch(args: Namespace, world: World) -> None:
 
 
 def model_shape(args: Namespace, loaded: ModelConfig | None, vocab_size: int) -> ModelConfig:
-    """Also settles --context-length, which for loaded weights may be shorter than the model's."""
-    if loaded is None:
-        size = PRESETS[args.preset]
-        args.context_length = args.context_length or size.context_length
-        loaded = ModelConfig(
-            vocab_size, args.context_length, size.emb_dim, size.n_heads, size.n_layers
-        )
-    default = min(loaded.context_length, int(FINE_TUNING["context_length"]))
-    args.context_length = check_context(args.context_length or default, loaded)
-    return replace(loaded, drop_rate=args.dropout)
+    model, args.context_length = defaults.choose_shape(as_options(args), loaded, vocab_size, None)
+    return replace(model, drop_rate=args.dropout)
 
 
 def fill_length(args: Namespace, windows: int) -> None:
-    """The settings that follow from the length of the text."""
-    steps_per_epoch = windows / args.batch_size
-    if args.dry_run:
-        args.steps, args.eval_every, args.eval_tokens = 1, 0, args.context_length
-    elif args.epochs:
-        args.steps = max(math.ceil(round(args.epochs * steps_per_epoch, 6)), 1)
-    elif args.steps is None:
-        most = FINE_TUNING["steps"] if args.init_from else PRESETS[args.preset].steps
-        args.steps = min(most, math.ceil(MAX_DEFAULT_EPOCHS * steps_per_epoch))
-    if args.warmup_steps is None:
-        args.warmup_steps = args.steps // 20 if RECIPES[args.recipe].decay_lr else 0
-    if args.eval_every is None:
-        args.eval_every = min(max(args.steps // 5, 10), 500)
+    options, steps_per_epoch = as_options(args), windows / args.batch_size
+    most = defaults.FINE_TUNING.steps if args.init_from else PRESETS[args.preset].steps
+    usual = min(most, math.ceil(MAX_DEFAULT_EPOCHS * steps_per_epoch))
+    steps = defaults.count_steps(options, steps_per_epoch, usual)
+    vars(args).update(defaults.length_settings(options, args.recipe, steps))
+    args.eval_tokens = args.context_length if args.dry_run else args.eval_tokens
 
 
 def fit_micro_batch(
@@ -141,7 +103,3 @@ def smaller_batch_advice(script: str, size: int) -> str:
     if script == "orig":
         return f"Use --batch-size {size}, or 01 with --micro-batch-size {size}."
     return f"Use --micro-batch-size {size}, which gives the same result in less memory."
-
-
-def _shown(value: object) -> object:
-    return "not given" if value is None else value

@@ -12,8 +12,6 @@ from ..text.token_cache import LARGE_FILE_BYTES, PIECE_CHARS, SAFE_CUT, Corpus, 
 from ..text.tokenizer import Tokenizer
 from ..text.tokens import TokenChain
 
-__all__ = ["FORMAT_VERSION", "LARGE_FILE_BYTES", "PIECE_CHARS", "SAFE_CUT", "encode_stream"]
-
 
 def load_corpus(names: Sequence[str], encoding: str | None, tokenizer: Tokenizer) -> Corpus:
     """Today's reading, with the tokens as one array."""
