@@ -10,7 +10,18 @@ import torch
 import interface
 from common.config import Speedups
 from common.model import GPTModel
-from helpers import QUICK, ROOT, SCRIPTS, SMALL, TUNED, call, fork_all, losses, write_story
+from helpers import (
+    QUICK,
+    ROOT,
+    SCRIPTS,
+    SMALL,
+    TUNED,
+    call,
+    fork_all,
+    losses,
+    run_settings,
+    write_story,
+)
 
 RELEASES = [ROOT / "tests" / "released" / version for version in ("0.1", "0.2", "0.3", "0.4")]
 MARKS = dict.fromkeys(RELEASES[:-1], pytest.mark.release)  # the latest is replayed every time
@@ -116,6 +127,21 @@ def test_the_old_call_forms_still_act():
     layer = torch.nn.ReLU()
     faster.swap(layer, "forward", lambda layer, x: x.clamp(min=0), faster.example(8))
     assert "forward" in vars(layer) and parse_options("train", []).precision == "auto"
+
+
+def test_the_first_releases_functions_still_fill_in_the_flags():
+    from common import settings
+    from common.options import parse_options
+
+    args = parse_options("train", ["--preset", "tiny", "--optimizer", "muon", "--epochs", "2"])
+    settings.fill_defaults(args)
+    model = settings.model_shape(args, None, 257)
+    settings.fill_length(args, windows=500)
+    assert (model.emb_dim, args.context_length, args.batch_size, args.lr) == (128, 128, 8, 6e-3)
+    assert (args.steps, args.warmup_steps, args.eval_every, args.clip) == (125, 6, 25, 1)
+    args = parse_options("train", ["--lr", "0.5"])
+    settings.inherit(args, run_settings(seed=7))
+    assert (args.seed, args.steps, args.lr, args.micro_batch_size) == (7, 10, 0.5, None)
 
 
 def test_a_copy_of_the_old_01_says_that_it_cannot_apply_an_edit():

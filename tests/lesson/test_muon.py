@@ -1,5 +1,7 @@
 """Muon, against torch's Muon and against singular values."""
 
+import copy
+
 import pytest
 import torch
 
@@ -64,3 +66,17 @@ def test_muon_under_a_loss_scale_skips_an_overflow_and_otherwise_takes_the_same_
             optimizer.zero_grad()
         ends.append(matrix.detach())
     torch.testing.assert_close(*ends)
+
+
+def test_a_deep_copy_of_muon_takes_the_same_next_step():
+    original = Muon([torch.randn(8, 8, requires_grad=True)], torch.bfloat16, lr=0.1)
+    [matrix] = original.param_groups[0]["params"]
+    matrix.grad = torch.randn(8, 8)
+    original.step()
+    duplicate = copy.deepcopy(original)
+    [its_matrix] = duplicate.param_groups[0]["params"]
+    matrix.grad = its_matrix.grad = torch.randn(8, 8)
+    original.step()
+    assert not torch.equal(its_matrix, matrix)
+    duplicate.step()
+    assert torch.equal(its_matrix, matrix)

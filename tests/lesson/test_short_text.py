@@ -88,6 +88,14 @@ def test_the_tricks_act_resume_exactly_and_agree_on_two_ranks():
         assert losses(off[2:], "val_loss")[-1] != losses("run", "val_loss")[-1]
 
 
+def test_a_run_that_may_stop_at_a_target_announces_no_ending_that_it_would_skip():
+    flags = [*BRIEF, "--recipe", "modern", "--data", write_story(), "--context-length", 16]
+    flags += ["--epochs", 5, "--target-loss", 99, "--eval-every", 2]
+    out = call(TUNED, *flags, "--out", "run").ok().out
+    assert saved("run").step == 2 and "averaged" not in out and "softened" not in out
+    assert "no weights are averaged" in call(TUNED, *flags, "--average-weights").ok().out
+
+
 def test_an_earlier_modern_run_keeps_its_recipe_when_resumed_or_repeated():
     shutil.copytree(ROOT / "tests" / "formats" / "v2" / "learnt", "v2")
     flags = ["--device", "cpu", "--data", write_story(), "--steps", 4]

@@ -274,24 +274,29 @@ def test_ranks_whose_launcher_is_killed_save_and_name_it_in_the_command():
 
 
 @pytest.mark.slow
-def test_a_rank_that_tokenises_for_longer_than_the_time_limit_is_waited_for():
-    Path("slow.py").write_text(f"""
-import os, runpy, sys, time
+def test_a_rank_that_tokenises_is_waited_for_past_the_time_limit():
+    """The first thing that a rank waits in, once it has its tokens, must allow days."""
+    Path("spy.py").write_text(f"""
+import os, runpy, sys, torch, torch.distributed as dist
 sys.path.insert(0, {str(DDP.parents[1])!r})
-from datetime import timedelta
-import torch.distributed as dist
 from common.planning import plan
-quick = plan.open_dataset
-def limit(seconds):
-    dist.group.WORLD._get_backend(plan.torch.device("cpu")).set_timeout(timedelta(seconds=seconds))
-def slow(*args, **named):
-    dist.barrier()
-    limit(0.5)  # only now, so that a busy machine may take its time to start and to train
-    time.sleep(1.5 * int(os.environ["RANK"]))
-    return quick(*args, **named)
-choose = plan.choose_settings
-plan.open_dataset, plan.choose_settings = slow, lambda *args: limit(600) or choose(*args)
+limits, open_dataset = [], plan.open_dataset
+def watched(collective):
+    def wait(*args, group=None, **named):
+        backend = (group or dist.group.WORLD)._get_backend(torch.device("cpu"))
+        limits.append(backend.options._timeout.total_seconds())
+        return collective(*args, group=group, **named)
+    return wait
+def tokenise(*args, **named):
+    dataset = open_dataset(*args, **named)
+    limits.clear()
+    return dataset
+dist.all_reduce, dist.all_gather_object = map(watched, (dist.all_reduce, dist.all_gather_object))
+plan.open_dataset = tokenise
 runpy.run_path({str(DDP)!r}, run_name="__main__")
+open(os.environ["RANK"], "w").write(f"{{limits[0]}} {{limits[1]}}")
 """)
-    fork(Path("slow.py"), *RUN, "--steps", 1, ranks=2).ok()
-    assert saved("run").step == 1
+    fork(Path("spy.py"), *RUN, "--steps", 1, "--rank-timeout", 300, ranks=2).ok()
+    for rank in "01":
+        first, second = map(float, Path(rank).read_text().split())
+        assert first > 24 * 3600 and second == 300

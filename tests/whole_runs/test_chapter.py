@@ -5,6 +5,7 @@ import difflib
 import doctest
 import graphlib
 import importlib.util
+import inspect
 import re
 import runpy
 import shlex
@@ -14,9 +15,8 @@ import torch
 from torch.distributed.run import get_args_parser
 
 import interface
-from common.edits.fingerprints import members
 from common.flags.parser import build_parser
-from helpers import DDP, FSDP, ORIG, ROOT, TUNED
+from helpers import DDP, FSDP, ORIG, ROOT, SLIGHT, TUNED, call
 
 PAGES = [ROOT / "README.md", TUNED.with_name("README.md"), *sorted(ROOT.glob("docs/*.md"))]
 LAYERS = ["support", "config", "text", "flags", "lesson", "kernels", "building", "formats"]
@@ -35,23 +35,61 @@ def code_lines(path):
     return stripped(text_of(path).split('"""', 2)[2])
 
 
+# What a script for several ranks may replace in 01. All else of 01 must be there, in order.
+FOR_ONE_PROCESS = (
+    r"one_process|parse_options|CudaGraphs|^forward =|^for inputs|zero_grad|^model\.to"
+)
+
+
+def names_in(lines):
+    return {name for line in lines for name in re.findall(r"\w+", line.partition("#")[0])}
+
+
+def stray_lines(single, multi, mark):
+    """The differences that the script's one idea does not explain. A new line of code must be in a
+    hunk that has the mark, and must itself have the mark or a name that 01 has no use for."""
+    stray, changes = [], difflib.SequenceMatcher(None, single, multi, autojunk=False).get_opcodes()
+    for _, start, end, new_start, new_end in (change for change in changes if change[0] != "equal"):
+        gone, new = single[start:end], multi[new_start:new_end]
+        stray += [line for line in gone if line[0] != "#" and not re.search(FOR_ONE_PROCESS, line)]
+        for line in new:
+            is_its_own = mark in line or line[0] == "#" or names_in([line]) - names_in(single)
+            stray += [] if is_its_own and mark in "".join(new) else [line]
+    return stray
+
+
 @pytest.mark.parametrize(("script", "mark"), [(DDP, "# DDP"), (FSDP, "# FSDP")], ids=["02", "03"])
-def test_every_hunk_against_01_is_about_the_scripts_one_idea(script, mark):
+def test_every_difference_from_01_is_about_the_scripts_one_idea(script, mark):
     single, multi = code_lines(TUNED), code_lines(script)
-    changes = difflib.SequenceMatcher(None, single, multi, autojunk=False).get_opcodes()
-    hunks = ["\n".join(multi[start:end]) for kind, _, _, start, end in changes if kind != "equal"]
-    assert hunks and all(mark in hunk for hunk in hunks), hunks
-    assert len(multi) - len(single) < 20
+    assert not stray_lines(single, multi, mark) and 0 < len(multi) - len(single) < 20
+
+    marked = next(n for n, line in enumerate(multi) if line.startswith("share_out_muon"))
+    smuggled = [*multi[:marked], "torch.manual_seed(0)", *multi[marked:]]
+    assert stray_lines(single, smuggled, mark) == ["torch.manual_seed(0)"]
+    assert stray_lines(single, [line for line in multi if "scaler.update" not in line], mark)
+
+
+def test_01_imports_few_of_our_modules_and_its_plumbing_only_through_session():
+    modules = set()
+    for node in ast.walk(ast.parse(text_of(TUNED))):
+        if isinstance(node, ast.Import):
+            modules |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and node.module == "common":
+            modules |= {f"common.{alias.name}" for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            modules.add(node.module)
+    ours = {module for module in modules if module.startswith("common.")}
+    assert len(ours) <= 10
+    assert {LAYERS[layer_of(module)] for module in ours} == {"lesson", "kernels", "session"}
 
 
 def test_01_shows_every_transform_and_its_update_fits_a_screen():
-    source = ast.parse(text_of(ROOT / "common" / "faster.py")).body
-    transforms = [
+    transforms = {
         f.name
-        for f in source
-        if isinstance(f, ast.FunctionDef) and ast.unparse(f.returns) == "None"
-    ]
-    assert transforms and all(f"faster.{n}(model" in text_of(TUNED) for n in transforms)
+        for f in ast.parse(text_of(ROOT / "common" / "faster.py")).body
+        if isinstance(f, ast.FunctionDef) and f.name[0] != "_" and ast.unparse(f.returns) == "None"
+    }
+    assert set(re.findall(r"faster\.(\w+)\(model", text_of(TUNED))) == transforms != set()
     assert "faster" not in text_of(ORIG)
     loop = text_of(TUNED).partition("run.steps():")[2].partition("run.end_step")[0]
     assert len(loop.splitlines()) < 24
@@ -86,11 +124,24 @@ def test_imports_point_one_way_and_make_no_circle():
     graphlib.TopologicalSorter(imports).prepare()  # raises if there is a circle
 
 
-def test_what_runs_is_what_the_lesson_files_say():
-    for stem in ("model", "qwen3", "faster", "loss", "optim", "data"):
-        module = importlib.import_module(f"common.{stem}")
-        files = {f.__code__.co_filename for f in members(module).values() if callable(f)}
-        assert files == {module.__file__}
+def written_in(code, owner):
+    """Each function and method that this source defines, and what now goes by its name."""
+    for inner in filter(inspect.iscode, code.co_consts):
+        if inner.co_name.startswith("<"):  # a lambda or a comprehension
+            continue
+        live = inspect.getattr_static(owner, inner.co_name)
+        if inner.co_flags & inspect.CO_NEWLOCALS:
+            yield inner, inspect.unwrap(getattr(live, "fget", live))
+        else:  # a class's body
+            yield from written_in(inner, live)
+
+
+def test_after_a_run_each_function_of_the_lesson_is_still_the_code_on_its_page():
+    call(TUNED, *SLIGHT, "--dry-run").ok()
+    for path in ROOT.glob("common/[!_]*.py"):
+        module = importlib.import_module(f"common.{path.stem}")
+        for written, live in written_in(compile(text_of(path), path, "exec"), module):
+            assert getattr(live, "__code__", None) == written, (path.name, written.co_name)
 
 
 def training_flags():

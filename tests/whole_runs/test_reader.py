@@ -137,19 +137,25 @@ def test_a_break_in_the_loop_ends_the_run_properly():
     assert summary["val_loss"] == losses("run", "val_loss")[1] != losses("run", "val_loss")[0]
 
 
-def test_three_files_work_when_copied_alone():
+def test_four_files_work_when_copied_alone(monkeypatch):
     lifted = {}
-    for name in ("precision", "loss", "muon"):
+    for name in [name for name in sys.modules if name.partition(".")[0] == "common"]:
+        monkeypatch.setitem(sys.modules, name, None)  # importing it is now an error
+    for name in ("precision", "loss", "muon", "lora"):
         lifted |= runpy.run_path(shutil.copy(ROOT / "common" / f"{name}.py", "."), run_name=name)
     precision = lifted["choose_precision"](lifted["detect_hardware"]("cpu"), "fp32")
     layer, head, x, y = nn.Linear(8, 8), nn.Linear(8, 5, False), torch.randn(5, 8), torch.arange(5)
-    optimizer = lifted["Muon"]([*layer.parameters(), head.weight], lr=0.05)
-    for _ in range(40):
+    lifted["add_adapters"](layer.requires_grad_(False), 4)
+    optimizer = lifted["Muon"]([layer.lora_a, layer.lora_b, head.weight], lr=0.05)
+    for _ in range(60):
         with precision.autocast():
             lifted["chunked_cross_entropy"](layer(x), head.weight, y).backward()
         optimizer.step()
         optimizer.zero_grad()
-    assert F.cross_entropy(head(layer(x)), y) < 0.1
+    state, merged = layer.state_dict(), nn.Linear(8, 8)
+    lifted["merge_adapters"](state)
+    merged.load_state_dict(state)
+    assert F.cross_entropy(head(merged(x)), y) < 0.1 and not merged.weight.equal(layer.weight)
 
 
 def test_the_model_takes_the_books_config():
