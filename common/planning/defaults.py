@@ -136,7 +136,8 @@ def choose_settings(
         "precision": machine.precision.name,
         "device_type": machine.precision.hardware.device_type,
     }
-    cfg = RunConfig(**defaults | given | worked_out)
+    settings: dict = defaults | given | worked_out
+    cfg = RunConfig(**settings)
     return replace(cfg, eval_tokens=context) if options.dry_run else cfg
 
 
