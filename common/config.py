@@ -72,7 +72,7 @@ class Preset:
     muon_lr: float | None = None  # where a rate was found that suits Muon better than `lr`
 
 
-PRESETS = {
+PRESETS = {  # layers, heads, width and context length
     "tiny": Preset(4, 4, 128, 128, batch_size=8, lr=1.5e-3, steps=250, muon_lr=6e-3),
     "small": Preset(4, 4, 256, 256, batch_size=8, lr=1e-3, steps=500),
     "124m": Preset(12, 12, 768, 1024, batch_size=32, lr=6e-4, steps=1000),
@@ -86,7 +86,7 @@ PRESETS = {
 class Recipe:
     """The choices that change what is learnt, rather than how fast it is computed."""
 
-    gpt2_init: bool
+    gpt2_init: bool  # GPT-2's small first weights; otherwise PyTorch's default ones
     decay_lr: bool  # warm up, then decay; otherwise constant
     decay_all: bool  # weight decay on gains and biases too
     beta2: float
@@ -96,7 +96,7 @@ class Recipe:
     beta1: float = 0.9
 
 
-RECIPES = {
+RECIPES = {  # the first three values are gpt2_init, decay_lr and decay_all
     "book": Recipe(False, False, True, beta2=0.999, clip=0.0, dropout=0.1, lr=5e-4),
     "tuned": Recipe(True, True, False, beta2=0.95, clip=1.0, dropout=0.0, lr=None),
     "modern": Recipe(True, True, False, beta2=0.95, clip=1.0, dropout=0.0, lr=None, beta1=0.8),
@@ -128,23 +128,23 @@ class RunConfig:
     clip: float
     eval_every: int
     eval_tokens: int
-    save_every: int | None  # None means by the clock
+    save_every: int | None  # None means every five minutes
     schedule: str | None = None  # cosine, linear or constant; None goes by the recipe's decay_lr
     final_lr_share: float = 0.1
     shift_windows: bool = False
-    computed_order: bool = False
+    computed_order: bool = False  # the text has too many windows to shuffle a list of them
     text_field: list[str] = field(default_factory=list)
     val_data: list[str] = field(default_factory=list)
     val_tokens: int | None = None
     max_tokens: int | None = None
     reader: int = 3  # the version of the rules by which files became tokens
-    vocab_size: int | None = None  # asked for, if the tokenizer was learnt from the text
-    minutes: float | None = None  # that `steps` was chosen to fill
+    vocab_size: int | None = None  # the size that was asked of a tokenizer learnt from the text
+    minutes: float | None = None  # the time that `steps` was chosen to fill
     target_loss: float | None = None
     keep_every: int = 0
     task: str | None = None
     task_data: str | None = None
-    precision: str | None = None  # that the run had. Format 2 did not record it.
+    precision: str | None = None  # None in a checkpoint of format 2, which did not record it
     device_type: str | None = None
     instructions: list[str] = field(default_factory=list)  # in place of `data`
     template: str | None = None
@@ -158,5 +158,5 @@ class RunConfig:
         return self.batch_size * self.context_length
 
     def dropout_seed(self, step: int, rank: int) -> int:
-        """Seeding each step anew gives every rank its own masks, and resume nothing to restore."""
+        """A seed for each step and rank. So a resumed run has no random state to restore."""
         return (self.seed * 2_654_435_761 + step * 65_537 + rank) % 2**32

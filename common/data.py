@@ -24,9 +24,9 @@ def with_divisors(micro_batches: list[Batch], world: World) -> list[tuple[Tensor
     each divisor is just the number of micro-batches. If some targets are masked with -100, a
     micro-batch with fewer counted tokens must weigh less, on whichever rank it is.
     """
-    counts = torch.stack([(targets != IGNORED).sum() for _, targets in micro_batches])
+    counts = torch.stack([(targets != IGNORED).sum() for _, targets in micro_batches])  # (passes,)
     in_the_step = world.sum_on_device(counts.sum()).clamp(min=1)
-    divisors = in_the_step / (counts * world.size)  # DDP and FSDP divide by the ranks themselves
+    divisors = in_the_step / (counts * world.size)  # DDP and FSDP divide by world.size themselves
     # A micro-batch with no counted token would have a mean of 0 / 0. Give it dummy targets and an
     # infinite divisor, so that it adds zero.
     return [
@@ -68,7 +68,7 @@ class TrainingData:
         # The run's sequences are numbered from 0. Each step takes the next batch_size of them.
         first = (step - 1) * cfg.batch_size + self.world.rank * share
         starts = np.array([self._start(draw) for draw in range(first, first + share)])
-        rows = read_windows(self.train, starts, cfg.context_length)
+        rows = read_windows(self.train, starts, cfg.context_length)  # (share, context_length + 1)
         inputs, targets = self._on_device(torch.stack([rows[:, :-1], rows[:, 1:]]))
         size = self.micro_batch_size
         return list(zip(inputs.split(size), targets.split(size), strict=True))
@@ -78,18 +78,18 @@ class TrainingData:
         return self.micro_batches(1)[0]
 
     def tokens_up_to(self, step: int) -> int:
-        """Those that all ranks have trained on by the end of this step."""
+        """The number of tokens that all ranks together have trained on after this step."""
         return step * self.cfg.batch_size * self.cfg.context_length
 
     def _on_device(self, pair: Tensor) -> Batch:
         """Inputs and targets travel as one tensor, since each copy has a fixed cost."""
-        pinned = self.cfg.speedups.pin_memory  # then the GPU copies while Python goes on
+        pinned = self.cfg.speedups.pin_memory  # lets the GPU copy while Python goes on
         pair = pair.pin_memory() if pinned else pair
         inputs, targets = pair.to(self.world.device, non_blocking=pinned)
         return inputs, targets
 
     def _start(self, draw: int) -> int:
-        """Where in the text the run's draw-th sequence begins."""
+        """Where in the text the run's sequence number `draw` begins."""
         epoch, place = divmod(draw, self.windows)
         if epoch != self._epoch:
             self._begin_epoch(epoch)

@@ -25,18 +25,18 @@ class World:
     size: int = 1
     local_size: int = 1  # ranks on this machine
     note: str = ""  # for the report
-    patient_group: Any = None  # the same ranks, with a time limit of a week
+    patient_group: Any = None  # the same ranks again, but they wait up to a week for each other
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
     def sum(self, values: Tensor) -> Tensor:
-        """Over all ranks, on the CPU. For a tensor that is there already, no GPU has to wait."""
+        """The sum over all ranks, on the CPU. Python waits for a GPU only if `values` is on it."""
         return self.sum_on_device(values.cpu())
 
     def sum_on_device(self, values: Tensor) -> Tensor:
-        """Over all ranks, in place. The result stays on the GPU, so Python does not wait for it."""
+        """The sum over all ranks, in place. It stays on the GPU, so Python does not wait."""
         if self.size > 1:
             dist.all_reduce(values)
         return values
@@ -87,7 +87,7 @@ def process_group(device_request: str, timeout_seconds: float = 600) -> Iterator
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     local_rank = int(os.environ.get("LOCAL_RANK", "0"))
     count = torch.accelerator.device_count() if device_request != "cpu" else 0
-    if 0 < local_rank < count:  # first of all, or every rank would try out GPU 0
+    if 0 < local_rank < count:  # before select_device, or every rank would try out GPU 0
         torch.accelerator.set_device_index(local_rank)
     if device_request == "auto" and count and size > 1:  # no rank may fall back to the CPU alone
         device_request = str(torch.accelerator.current_accelerator())
@@ -113,7 +113,7 @@ def process_group(device_request: str, timeout_seconds: float = 600) -> Iterator
     try:
         yield World(device, rank, size, local_size, note or idle, patient_group)
     except BaseException:
-        if size == 1:  # with more, it could wait for a rank that is dead
+        if size == 1:  # with several ranks, closing could wait for ever for a dead one
             dist.destroy_process_group()
         raise
     dist.destroy_process_group()

@@ -27,7 +27,7 @@ def orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     x = x.reshape(-1, *x.shape[-2:])  # (matrices, short side, long side)
     for _ in range(5):
         # Each singular value s becomes 3.4445 s - 4.775 s^3 + 2.0315 s^5. No direction changes.
-        gram = x @ x.mT
+        gram = x @ x.mT  # (matrices, short side, short side)
         polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
         x = torch.baddbmm(x, polynomial, x, beta=3.4445)
     return (x.mT if tall else x).reshape(matrix.shape)
@@ -47,13 +47,13 @@ class Muon(torch.optim.AdamW):
         **adamw_options: Any,
     ) -> None:
         super().__init__(groups, **adamw_options)
-        self.dtype, self.fewest_in_stack = dtype, 1
+        self.dtype, self.fewest_in_stack = dtype, 1  # 02 and 03 ask for a matrix for each rank
         if not any("muon" in group for group in self.param_groups):
             for group in self.param_groups:
                 group["muon"] = True
 
     def __getstate__(self) -> dict[str, Any]:
-        """What a copy gets. torch's optimizers pass on only their own attributes."""
+        """torch copies and pickles only the attributes that it knows, so add ours."""
         return super().__getstate__() | {
             "dtype": self.dtype,
             "fewest_in_stack": self.fewest_in_stack,

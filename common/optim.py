@@ -19,11 +19,12 @@ def learning_rate(step: int, cfg: RunConfig) -> float:
     # AdamW's averages rest on few gradients at first, so start gently.
     if step <= cfg.warmup_steps:
         return cfg.lr * step / cfg.warmup_steps
-    # Large steps make progress, and small ones at the end average out the batches' noise.
+    # Large steps learn fast, and small ones at the end average out the batches' noise.
+    # `progress` goes from 0, just after the warm-up, to 1 at the last step.
     progress = (step - cfg.warmup_steps - 1) / max(cfg.steps - cfg.warmup_steps - 1, 1)
     if cfg.pace:  # --minutes has stretched parts of the schedule, so that the run ends on time
         progress = float(np.interp(step, cfg.pace, np.linspace(0, 1, len(cfg.pace))))
-    share_left = {  # of the way down: 1 at the peak, and 0 at the last rate
+    share_left = {  # 1 gives the peak, cfg.lr, and 0 gives cfg.lr * cfg.final_lr_share
         "constant": 1.0,
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
         "linear": min((1 - progress) / LINEAR_DECAY_SHARE, 1.0),
@@ -59,7 +60,7 @@ def build_optimizer(model: nn.Module, cfg: RunConfig, precision: Precision) -> t
     groups: list[dict] = [
         {"params": in_blocks, "muon": cfg.optimizer == "muon"},
         {"params": embeddings},
-        # Pulling gains and biases towards zero regularises nothing.
+        # Gains and biases are too few to overfit, so only the book's recipe decays them.
         {"params": vectors, "weight_decay": cfg.weight_decay if recipe.decay_all else 0.0},
     ]
     options: dict = {

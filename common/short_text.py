@@ -1,4 +1,4 @@
-"""Three ways to learn more from a text that is so short that a run reads it several times.
+"""Three ways to learn more from a short text, which a run reads several times.
 
 All three change only the values of the weights, so the finished model is still a stock one. What
 they must remember is kept in the optimizer's state, and so goes into every checkpoint.
@@ -73,7 +73,7 @@ class SharedSpelling:
             for spelling in map(tokenizer.token_bytes, range(tokenizer.vocab_size))
         ]
         groups = torch.tensor(rows)  # (vocab_size, 6): the ids of each token's groups
-        members = groups.flatten().argsort(stable=True) // groups.shape[1]  # group after group
+        members = groups.flatten().argsort(stable=True) // groups.shape[1]  # token ids, by group
         sizes = groups.flatten().bincount()
         self.groups, self.members = groups.to(device), members.to(device)
         self.offsets = (sizes.cumsum(0) - sizes).to(device)  # where each group's members begin

@@ -29,7 +29,7 @@ _NOW_IN = {  # today's folder: {the folder that they were in: the modules}
     "run": {"": "runlog signals summary"},
     "commands": {"": "diagnosis inference", "run": "diagnosis inference launcher"},
     "compat": {
-        "": "arguments corpus layers matmul memory options plan settings textfile token_cache",
+        "": "arguments layers memory options plan settings",
         "run": "options",
         "formats": "edits",
     },
@@ -40,6 +40,8 @@ MOVED = {
     for before, names in folders.items()
     for name in names.split()
 } | {
+    **dict.fromkeys(("corpus", "textfile", "token_cache"), "compat.text"),
+    "matmul": "compat.layers",
     "fp8_linear": "fp8",
     "display.edit_rows": "edits.report",
     "kernels.rope_table": "kernels.rope",

@@ -1,11 +1,16 @@
-"""The layers are in model.py now."""
+"""Release 0.1's layers.py and matmul.py. The layers are in model.py now."""
 
 from torch import Tensor, nn
 
 from ..config import Speedups
 from ..kernels.dropout import fast_dropout
+from ..kernels.onednn import onednn_available, onednn_linear, onednn_mm
 from ..model import GELU, FeedForward, KVCache, LayerNorm, MultiHeadAttention, TransformerBlock
-from .matmul import OneDNNLinear
+
+
+class OneDNNLinear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return onednn_linear(self, x)
 
 
 class FastDropout(nn.Dropout):

@@ -190,8 +190,8 @@ def _data_request(options: Options, resumed: Start | None) -> tuple[DataRequest,
         find_sources(["tinyshakespeare"])
     except UserError as error:
         return replace(request, data=()), (
-            f"{str(error).partition('. ')[0]}. So --data demo trains on the text that comes with "
-            "Python, its language reference, in place of Shakespeare"
+            "--data demo trains on the text that comes with Python, its language reference, in "
+            f"place of Shakespeare. {error}"
         )
     return replace(request, data=("tinyshakespeare",)), ""
 

@@ -1,3 +1,5 @@
+"""Release 0.1's corpus.py, textfile.py and token_cache.py."""
+
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -5,8 +7,18 @@ from dataclasses import replace
 import numpy as np
 
 from ..support.storage import cache_folder
+from ..text.corpus import NAMED_TEXTS, Source, builtin_text
 from ..text.dataset import open_corpus
-from ..text.first_release import FORMAT_VERSION
+from ..text.first_release import (
+    FORMAT_VERSION,
+    TEXT_SUFFIXES,
+    find_sources,
+    json_texts,
+    looks_like_json_lines,
+    read_corpus,
+)
+from ..text.readers.fields import MAX_RECORD_CHARS as MAX_JSON_LINE
+from ..text.readers.textfile import *
 from ..text.request import DataRequest
 from ..text.token_cache import LARGE_FILE_BYTES, PIECE_CHARS, SAFE_CUT, Corpus, encode_stream
 from ..text.tokenizer import Tokenizer
