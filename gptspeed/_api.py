@@ -185,7 +185,13 @@ class Model:
             return score_task(self.module, examples, *where)
 
     def export(
-        self, to: str, out: Location, *, overwrite: bool = False, force: bool = False
+        self,
+        to: str,
+        out: Location,
+        *,
+        overwrite: bool = False,
+        force: bool = False,
+        allow_missing_edits: bool = False,
     ) -> str:
         """Write the weights that `module` has now, as convert.py does. Returns how to open them."""
         if to not in ("hf", "gguf", "peft", "book"):
@@ -195,7 +201,9 @@ class Model:
             check_destination(
                 destination, to, overwrite, [self.source, *filter(None, [base])], force
             )
-            return write_model(self.module, self.tokenizer, to, destination, self.source, base)
+            return write_model(
+                self.module, self.tokenizer, to, destination, self.source, base, allow_missing_edits
+            )
 
 
 def load(

@@ -1,6 +1,7 @@
 """From a config, and perhaps weights and an edit, to a plain model on the CPU."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,12 +9,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ..config import RECIPES, ModelConfig, RunConfig
-from ..edits.record import Edits, find_edits
+from ..edits.record import FUNCTION, Edits, compare_edits, find_edits
 from ..lora import add_adapters, is_adapter
 from ..model import STOCK_WEIGHT, GPTModel, State, init_like_gpt2
 from ..qwen3 import Qwen3Model, init_as_identity
 from ..support.errors import UserError
-from .edit_file import Edit
+from .edit_file import Edit, load_edit
 
 ARCHITECTURES = {"gpt2": GPTModel, "qwen3": Qwen3Model, "qwen2": Qwen3Model, "llama": Qwen3Model}
 
@@ -87,6 +88,27 @@ def meta_model(cfg: ModelConfig) -> GPTModel:
         if cfg.lora_rank:
             add_adapters(model.trf_blocks, cfg.lora_rank)
     return model
+
+
+def edit_for_weights(
+    cfg: ModelConfig,
+    weights: State,
+    recorded: Edits | None,
+    given: Path | Callable | None,
+    label: str,
+    strict: bool,
+    allow_missing: bool,
+) -> Edit | None:
+    """Load --edit. A missing edit is refused here, or its layers' weights would get the blame."""
+    edit = load_edit(given, recorded)
+    if recorded:
+        stock = meta_model(cfg)
+        present = recorded.code | {FUNCTION: edit.fingerprint} if edit else edits_in(stock).code
+        compare_edits(recorded.code, present, label, strict, allow_missing)
+        if allow_missing and not edit:  # the layers that it added have no place in the model
+            for name in weights.keys() - stock.state_dict().keys():
+                del weights[name]
+    return edit
 
 
 def edits_in(model: GPTModel) -> Edits:

@@ -8,20 +8,12 @@ from pathlib import Path
 
 from torch import nn
 
-from .. import faster
 from ..fp8 import Float8Linear
 from ..lora import LoRALinear
-from ..model import GPTModel, MultiHeadAttention, future_mask
+from ..model import GPTModel, MultiHeadAttention
 from ..support.errors import UserError
-from .fingerprints import (
-    DEBUGGING,
-    MODEL_FILES,
-    PLAIN_VALUES,
-    digest,
-    edit_fingerprint,
-    lesson_part,
-    stock_table,
-)
+from .fingerprints import MODEL_FILES, PLAIN_VALUES, TABLE, digest, edit_fingerprint, lesson_parts
+from .layers import why_mask_is_not_stock
 from .stock import class_edits, own_edits
 
 FUNCTION = "edit(model)"  # the name under which --edit's function is recorded
@@ -58,16 +50,11 @@ def find_edits(model: GPTModel, unedited: GPTModel) -> Edits:
         found = own_edits(layer)
         if path not in before or _outline(layer) != _outline(before[path]):
             found["layer"] = digest(_outline(layer))
-        mask = layer.mask if isinstance(layer, MultiHeadAttention) else future_mask(0)
-        if (
-            mask.numel()
-            and not mask.is_meta
-            and not mask.equal(future_mask(len(mask), mask.device))
-        ):
-            found["mask"] = digest(mask.shape)
+        has_a_mask = isinstance(layer, MultiHeadAttention) and not layer.mask.is_meta
+        if has_a_mask and why_mask_is_not_stock(layer):
+            found["mask"] = digest(layer.mask.shape)
         layers |= {f"{path or 'the model'} ({name})": mark for name, mark in found.items()}
-    checks = {name: code.pop(name) for name in list(code) if code[name] == DEBUGGING}
-    return Edits(code, dict(sorted(layers.items())), checks)
+    return Edits(code, dict(sorted(layers.items())))
 
 
 def _outline(layer: nn.Module) -> list:
@@ -84,19 +71,19 @@ def _outline(layer: nn.Module) -> list:
 
 def training_edits(uses_muon: bool) -> dict[str, str]:
     """The edits to the lesson outside the model's layers."""
-    unused = ("book",) if uses_muon else ("book", "muon")
+    unused = "" if uses_muon else "muon"
     return _lesson_edits(
         lambda stem, name: (
-            name.startswith(ONLY_FOR_TRAINING) if stem in MODEL_FILES else stem not in unused
+            name.startswith(ONLY_FOR_TRAINING) if stem in MODEL_FILES else stem != unused
         )
     )
 
 
 def _lesson_edits(is_wanted: Callable[[str, str], bool]) -> dict[str, str]:
     found: dict[str, tuple[str, str]] = {}
-    for place in stock_table():
+    for place, part in lesson_parts().items():
         stem, _, name = place.partition(".")
-        if is_wanted(stem, name) and (mark := edit_fingerprint(lesson_part(place), place)):
+        if is_wanted(stem, name) and (mark := edit_fingerprint(part, place)):
             found.setdefault(name, (stem, mark))  # a later file has only imported it
     return {f"{name} in {stem}.py": mark for name, (stem, mark) in found.items()}
 
@@ -111,12 +98,9 @@ def differences(recorded: dict[str, str], present: dict[str, str]) -> list[str]:
 
 
 def compare_edits(
-    recorded: dict[str, str], now: Edits, label: str, strict: bool, allow_missing: bool
+    recorded: dict[str, str], present: dict[str, str], label: str, strict: bool, allow_missing: bool
 ) -> str:
     """Refuses weights whose edits are missing, or if `strict`, different. Else gives a warning."""
-    # An earlier release took an assert or a print for an edit of the model.
-    present = {name: "" for name in now.training if recorded.get(name) == BY_NAME}
-    present |= now.of_the_model
     changed = differences(recorded, present)
     missing = [name for name in changed if name not in present]
     if missing or (strict and changed):
@@ -150,6 +134,6 @@ def edited_sources(model: GPTModel, edit: Callable | None, edits: Edits) -> dict
         f.__code__.co_filename for f in map(inspect.unwrap, functions) if inspect.isfunction(f)
     }
     named = [name.split()[-1] for name in edits.training if name.endswith(".py")]
-    files |= {str(Path(faster.__file__).with_name(name)) for name in named}
+    files |= {str(TABLE.parents[1] / name) for name in named}
     texts = {file: "".join(linecache.getlines(file)) for file in sorted(files)}
     return {f"{Path(file).stem.strip('<>')}.py": text for file, text in texts.items() if text}

@@ -9,24 +9,26 @@ backward, only on long inputs or only after some steps. So we look at what the c
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import MethodType
+from importlib import import_module
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
 
 from .fingerprints import (
-    BOOK,
     TABLE,
-    class_hash,
-    current_table,
+    digest,
     edit_fingerprint,
     is_library_code,
+    lesson_parts,
     members,
     place_of,
+    source_fingerprint,
     stock_table,
 )
 
 Kinds = type | tuple[type, ...]
+BOOK = ("LayerNorm", "GELU", "FeedForward", "MultiHeadAttention", "TransformerBlock", "GPTModel")
 STOCK_TORCH_LAYERS = "Linear Float8Linear Embedding Dropout GELU Sequential ModuleList"
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
@@ -68,7 +70,7 @@ def replace_method(
         reason = why_not(layer) or _why_a_swap_must_stay(layer, kind, method)
         if not reason:
             vars(layer)[method] = MethodType(faster, layer)
-        _note(layer, Swap(speedup, reason, method, faster, runs or faster, why_not))
+        swaps_of(layer).append(Swap(speedup, reason, method, faster, runs or faster, why_not))
 
 
 def _why_a_swap_must_stay(layer: nn.Module, kind: type, method: str) -> str:
@@ -81,20 +83,16 @@ def _why_a_swap_must_stay(layer: nn.Module, kind: type, method: str) -> str:
 
 
 def note_left_off(layer: nn.Module, speedup: str, reason: str) -> None:
-    _note(layer, Swap(speedup, reason))
+    swaps_of(layer).append(Swap(speedup, reason))
 
 
 def note_acting(layer: nn.Module, speedup: str) -> None:
     """For a speed-up that replaces no method."""
-    _note(layer, Swap(speedup, ""))
-
-
-def _note(layer: nn.Module, swap: Swap) -> None:
-    vars(layer).setdefault("_swaps", []).append(swap)
+    note_left_off(layer, speedup, "")
 
 
 def swaps_of(layer: nn.Module) -> list[Swap]:
-    return vars(layer).get("_swaps", [])
+    return vars(layer).setdefault("_swaps", [])
 
 
 def acting_swaps(layer: nn.Module) -> list[Swap]:
@@ -111,15 +109,6 @@ def undo_outdated_swaps(model: nn.Module) -> None:
                 swap.left_off_because = swap.why_not(layer)
                 if swap.left_off_because and swap in acting_swaps(layer):
                     del vars(layer)[swap.method]
-
-
-def wiring(model: nn.Module) -> list:
-    """Changes when a layer, a hook or a method is added or replaced. Quick enough for each step."""
-    found: list = []
-    for layer in model.modules():
-        found += [layer, *filter(callable, vars(layer).values())]
-        found += [key for kind in HOOKS for key in vars(layer)[kind]]
-    return found
 
 
 def stand_in(layer: nn.Module, method: str) -> Callable | None:
@@ -163,20 +152,26 @@ def why_edited(module: nn.Module) -> str:
 
 def book_name(kind: type) -> str:
     """The book's name for this class, if it is one of the book's own, imported or pasted. Or ""."""
-    own = class_hash(kind)
-    return next((name for name in BOOK if stock_table()[f"book.{name}"] == own), "")
+    name = kind.__name__
+    is_named_so = name in BOOK and not is_library_code(kind)
+    return name if is_named_so and _class_hash(kind) == stock_table()[f"book.{name}"] else ""
+
+
+def _class_hash(kind: type) -> str:
+    parts = sorted(members(kind).items())
+    return digest([(n, isinstance(f, FunctionType) and source_fingerprint(f)) for n, f in parts])
 
 
 def class_edits(kind: type) -> dict[str, str]:
     """The fingerprint of each method of a layer's class that is not stock."""
     found = {}
-    for base in (base for base in kind.mro() if base not in nn.Module.mro()):
-        is_torchs = is_library_code(base)
-        for name, method in members(base).items() if is_torchs or not book_name(base) else ():
-            if callable(method) and (name == "forward" or not is_torchs):
-                mark = edit_fingerprint(method, f"{place_of(base) or base.__name__}.{name}")
+    for base in (base for base in kind.mro() if not (base in nn.Module.mro() or book_name(base))):
+        for name, method in members(base).items():
+            if callable(method) and (name == "forward" or not is_library_code(base)):
+                # Even stock code is an edit, if it was put in the place of another method.
                 written_as = getattr(method, "__qualname__", name)
-                if mark or written_as != f"{base.__qualname__}.{name}":
+                is_in_place = written_as == f"{base.__qualname__}.{name}"
+                if (mark := edit_fingerprint(method)) or not is_in_place:
                     found[f"{base.__name__}.{name}"] = mark or written_as
     return found
 
@@ -203,6 +198,16 @@ def _is_plumbing(code: Callable) -> bool:
     """What sharding and the compiler attach to a layer changes nothing that it computes."""
     scope = getattr(getattr(code, "__func__", code), "__globals__", {})
     return scope.get("__name__", "").startswith(("torch.distributed.", "torch._dynamo."))
+
+
+def current_table() -> dict[str, str]:
+    """What stock.json would hold if the lesson, as it is now, were declared to be stock."""
+    book = import_module("llms_from_scratch.ch04")
+    return {
+        place: source_fingerprint(part) if callable(part) else repr(part)
+        for place, part in lesson_parts().items()
+        if not callable(part) or place_of(part) == place
+    } | {f"book.{name}": _class_hash(getattr(book, name)) for name in BOOK}
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Write a model in another tool's format, whole or not at all."""
 
 import shutil
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,9 +10,9 @@ import torch
 
 from ..building.architectures import edits_in
 from ..edits.record import FUNCTION, some_parts
-from ..lora import merge_adapters
-from ..model import GPTModel
-from ..support.errors import UserError, quoted
+from ..lora import is_adapter, merge_adapters
+from ..model import STOCK_WEIGHT, GPTModel
+from ..support.errors import UserError, printable, quoted
 from ..support.storage import atomic_write
 from ..text.tokenizer import Tokenizer
 from .bases import refuse_own_source, refuse_what_runs_need
@@ -47,27 +48,36 @@ def export(
     if stored.base:
         refuse_own_source(out, _replaced(out, to), [stored.base])
     if stored.edits and not allow_missing_edits:
-        remedy = " If they do not change what it computes, add --allow-missing-edits."
-        _refuse_edited(stored.edits.of_the_model, model, remedy)
+        _refuse_edited(stored.edits.of_the_model, model)
     plain = as_trained(stored, edit, model, allow_missing_edits)
-    return write_model(plain, stored.tokenizer, to, out, model, stored.base)
+    return write_model(plain, stored.tokenizer, to, out, model, stored.base, allow_missing_edits)
 
 
-def _refuse_edited(parts: Iterable[str], label: str, remedy: str = "") -> None:
+def _refuse_edited(parts: Iterable[str], label: str, is_allowed: bool = False) -> None:
     """An edit that has only set or frozen some weights leaves a stock model behind."""
     if edited := [part for part in parts if part != FUNCTION]:
-        raise UserError(
-            f"{label} is not a stock model: it has edits in {some_parts(edited)}. Another program "
-            "would compute something else from its weights, so it cannot be exported. It can be "
-            f"sampled and evaluated here, with its edits.{remedy}"
-        )
+        fault = f"{label} is not a stock model: it has edits in {some_parts(edited)}"
+        if not is_allowed:
+            raise UserError(
+                f"{fault}. Another program would run its weights without them. If they change "
+                "nothing that it computes, add --allow-missing-edits."
+            )
+        print(f"Warning: {printable(fault)}, which the export lacks", file=sys.stderr)
 
 
 def write_model(
-    plain: GPTModel, tokenizer: Tokenizer, to: str, out: Path, model: str, base: str | None = None
+    plain: GPTModel,
+    tokenizer: Tokenizer,
+    to: str,
+    out: Path,
+    model: str,
+    base: str | None = None,
+    allow_missing_edits: bool = False,
 ) -> str:
-    _refuse_edited(edits_in(plain).of_the_model, model)
+    _refuse_edited(edits_in(plain).of_the_model, model, allow_missing_edits)
     cfg, weights = plain.cfg, {name: tensor.cpu() for name, tensor in plain.weights().items()}
+    if added := [n for n in weights if not (STOCK_WEIGHT.fullmatch(n) or is_adapter(n))]:
+        raise UserError(f"No other program has a place for {model}'s {some_parts(added)}.")
     if to != "peft":
         merge_adapters(weights)
     elif not cfg.lora_rank:

@@ -8,8 +8,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from ..building.architectures import check_weights, edits_in, meta_model, model_with
-from ..building.edit_file import load_edit
+from ..building.architectures import (
+    check_weights,
+    edit_for_weights,
+    edits_in,
+    meta_model,
+    model_with,
+)
 from ..config import ModelConfig
 from ..edits.record import Edits, compare_edits
 from ..faster import VOCAB_MULTIPLE
@@ -79,21 +84,15 @@ def as_trained(
     stored: Pretrained, edit: Path | Callable | None, label: str, allow_missing: bool = False
 ) -> GPTModel:
     """The plain model. It warns if its edits are not those that these weights were trained with."""
-    how = label, False, allow_missing
-    if stored.edits and not edit:  # first, or the weights of a missing layer would be the complaint
-        compare_edits(stored.edits.code, edits_in(meta_model(stored.cfg)), *how)
-        if allow_missing:
-            drop_added_weights(stored.cfg, stored.weights)
-    model = model_with(stored.cfg, stored.weights, load_edit(edit, stored.edits), stored.seed)
-    if warning := stored.edits and compare_edits(stored.edits.of_the_model, edits_in(model), *how):
+    cfg, weights, recorded = stored.cfg, stored.weights, stored.edits
+    loaded = edit_for_weights(cfg, weights, recorded, edit, label, False, allow_missing)
+    model = model_with(cfg, weights, loaded, stored.seed)
+    present = edits_in(model).of_the_model
+    if recorded and (
+        warning := compare_edits(recorded.of_the_model, present, label, False, allow_missing)
+    ):
         print(f"Warning: {printable(warning)}", file=sys.stderr)
     return model
-
-
-def drop_added_weights(cfg: ModelConfig, weights: State) -> None:
-    """Those of layers that a missing edit had added have no place in the model."""
-    for name in weights.keys() - meta_model(cfg).state_dict().keys():
-        del weights[name]
 
 
 def load_pretrained(

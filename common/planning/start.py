@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ..building.architectures import edits_in, meta_model
+from ..building.architectures import edit_for_weights, edits_in, meta_model
 from ..building.edit_file import Edit, load_edit
 from ..edits.fingerprints import file_fingerprint
 from ..edits.record import (
@@ -30,7 +30,6 @@ from ..formats.runfolder import RunFolder
 from ..formats.weights import (
     add_base_weights,
     checksum_of,
-    drop_added_weights,
     load_pretrained,
     merged,
 )
@@ -59,17 +58,19 @@ def choose_start(options: Options, request: DataRequest, vocab_size: int | None)
 
 def _from_a_stored_model(name: str, options: Options) -> Start:
     stored = merged(load_pretrained(name, options.n_heads, options.tokenizer))
-    edit, base = load_edit(options.edit, stored.edits), None
+    cfg, base = stored.cfg, None
+    if options.allow_missing_edits:
+        edit = edit_for_weights(cfg, stored.weights, stored.edits, options.edit, name, False, True)
+    else:  # a missing edit is only warned of, if the weights fit without it
+        edit = load_edit(options.edit, stored.edits)
     if edit and stored.edits and not _is_its_edit(edit, stored.edits, name, options):
         # Another edit than the stored one comes after the weights, if they load without it.
-        edit.before_weights &= set(stored.weights) != set(meta_model(stored.cfg).state_dict())
-    if options.allow_missing_edits and not edit:
-        drop_added_weights(stored.cfg, stored.weights)
+        edit.before_weights &= set(stored.weights) != set(meta_model(cfg).state_dict())
     # An edit may change the frozen weights, so then a checkpoint keeps them all.
     if options.lora and not edit:
         tokenizer = options.tokenizer and stored.tokenizer.name
         base = {"name": name, "tokenizer": tokenizer, "sha256": checksum_of(stored.weights)}
-    cfg = replace(stored.cfg, lora_rank=options.lora or 0)
+    cfg = replace(cfg, lora_rank=options.lora or 0)
     return Start(stored.tokenizer, cfg, stored.weights, None, stored.edits, edit, base=base)
 
 
@@ -91,13 +92,8 @@ def resumed_start(options: Options, saved: Checkpoint, from_previous: bool) -> S
             f"Cannot resume {options.out}: --tokenizer was {own.name} and is now {given}. "
             "Leave it out, or choose another --out."
         )
-    edit = load_edit(options.edit, saved.edits)
-    if saved.edits:  # the rest of the edits can be compared only once the model is built
-        now = edits_in(meta_model(saved.cfg.model))
-        now = Edits(saved.edits.code | {FUNCTION: edit.fingerprint}) if edit else now
-        compare_edits(saved.edits.code, now, str(options.out), True, options.allow_missing_edits)
-    if options.allow_missing_edits and not edit:
-        drop_added_weights(saved.cfg.model, saved.weights)
+    stored, label = (saved.cfg.model, saved.weights, saved.edits), str(options.out)
+    edit = edit_for_weights(*stored, options.edit, label, True, options.allow_missing_edits)
     add_base_weights(saved, Path(str(options.out)).expanduser())
     return Start(
         own, saved.cfg.model, saved.weights, saved, saved.edits, edit, from_previous, saved.base
@@ -138,8 +134,10 @@ def record_edits(plan: Plan, model: GPTModel) -> tuple[Edits, list[str]]:
     warnings, before = [], plan.start.recorded_edits
     if before and plan.start.saved:
         label, allowed = str(plan.folder.path), plan.options.allow_missing_edits
-        warnings.append(compare_edits(before.of_the_model, edits, label, True, allowed))
-        added = edits.training.keys() - before.training.keys() - before.code.keys()
+        warnings.append(
+            compare_edits(before.of_the_model, edits.of_the_model, label, True, allowed)
+        )
+        added = edits.training.keys() - before.training.keys()
         if names := sorted({*differences(before.training, edits.training), *added}):
             warnings.append(f"since the run last saved, {', '.join(names)} has changed")
     elif before and differences(before.of_the_model, edits.of_the_model):

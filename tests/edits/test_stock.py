@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from common.edits import fingerprints
+from common.edits import fingerprints, stock
 
 SOURCE = "SCALE = 2\ndef helper(x):\n    return x + 1\ndef edit(x):\n    return helper(x) * SCALE\n"
 
@@ -16,7 +16,7 @@ def test_the_fingerprints_are_current():
 
     Only to ship a change as the new stock code, run `python -m common.edits.stock`.
     """
-    assert fingerprints.current_table() == json.loads(fingerprints.TABLE.read_bytes())
+    assert stock.current_table() == json.loads(fingerprints.TABLE.read_bytes())
 
 
 def fingerprint(source):

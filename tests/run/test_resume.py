@@ -21,6 +21,7 @@ from helpers import (
     ORIG,
     QUICK,
     ROOT,
+    SCRIPTS,
     SLIGHT,
     TUNED,
     assert_same_run,
@@ -194,9 +195,10 @@ def test_a_run_folder_of_format_2_still_resumes(run):
 
 
 def test_an_edited_checkpoint_of_format_3_still_resumes():
-    """It holds its edit's fingerprints, so the way in which those are taken must not change."""
+    """Its fingerprints were taken in another way, so its edits are compared by name."""
     shutil.copytree(ROOT / "tests" / "formats" / "v3", "v3")
     flags = ["--device", "cpu", "--data", write_story(), "--edit", "v3/idea.py", "--resume"]
+    call(SCRIPTS / "sample.py", "--model", "v3/run").refused("missing", "edit(model)")
     call(TUNED, *flags, "--out", "v3/run", "--steps", 4).ok()
     assert losses("v3/run") == pytest.approx(losses("v3/unbroken"), abs=1e-4)
 
