@@ -93,6 +93,13 @@ class Model:
     device: torch.device
     source: str = "The model"  # from where it was loaded
 
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with _restoring_tf32_and_explaining():
+            self.precision.apply()
+            undo_outdated_swaps(self.module)  # it may have been edited since it was loaded
+            yield
+
     def generate(
         self,
         prompt: str = "",
@@ -109,9 +116,7 @@ class Model:
             raise UserError(f"prompt must be a str, not a {type(prompt).__name__}.")
         sampling = replace(_sampling(temperature, top_k, top_p, seed), stop_at_end=stop_at_end)
         count = _checked("max_new_tokens", max_new_tokens, whole(0))
-        with _restoring_tf32_and_explaining():
-            self.precision.apply()
-            undo_outdated_swaps(self.module)  # it may have been edited since it was loaded
+        with self._running():
             start = self.module, self.tokenizer, prompt
             return prompt + "".join(generate_text(*start, count, sampling, self.precision))
 
@@ -142,9 +147,7 @@ class Model:
             raise UserError(f"template must be one of {', '.join(TEMPLATES)}, not {template!r}.")
         sampling = _sampling(temperature, top_k, top_p, seed)
         count = _checked("max_new_tokens", max_new_tokens, whole(0))
-        with _restoring_tf32_and_explaining():
-            self.precision.apply()
-            undo_outdated_swaps(self.module)  # it may have been edited since it was loaded
+        with self._running():
             conversation = Conversation(self.module, self.tokenizer, self.precision, template)
             conversation.messages = list(turns[:-1])
             return "".join(conversation.answer(turns[-1]["content"], count, sampling))
@@ -164,21 +167,15 @@ class Model:
             raise UserError(f"evaluate has no use for {others[0]} here. Leave it out.")
         if data is None and text is None and task is None and "instructions" not in flags:
             raise UserError("evaluate needs something to score. Give data, text or task.")
-        with _restoring_tf32_and_explaining():
-            self.precision.apply()
-            undo_outdated_swaps(self.module)  # it may have been edited since it was loaded
+        with self._running():
             parser = build_parser("train")
             flags = _with_text(flags | {"data": data, "task": task}, "data", text)
             args = parser.parse_args(as_words(flags | {"context_length": context_length}, parser))
-            where = (
-                scoring_window(self.module, args.context_length),
-                self.precision,
-                World(self.device),
-            )
+            window = scoring_window(self.module, args.context_length)
+            where = window, self.precision, World(self.device)
             if not task:
-                return score_text(
-                    self.module, self.tokenizer, DataRequest.from_flags(args), *where
-                )[0]
+                request = DataRequest.from_flags(args)
+                return score_text(self.module, self.tokenizer, request, *where)[0]
             if len(args.data or ()) > 1:
                 raise UserError("A task's examples come from one file. Give only that as data.")
             examples = load_task(task, args.data and args.data[0], self.tokenizer)

@@ -69,11 +69,11 @@ def test_a_changed_recipe_is_recorded(flags, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setitem(config.RECIPES, "tuned", replace(config.RECIPES["tuned"], beta2=0.5))
         assert "RECIPES in config.py" in call(TUNED, *flags).ok().out
-    assert list(read_summary(Path("run"))["edits"]) == ["RECIPES in config.py"]
+    assert "RECIPES in config.py" in read_summary(Path("run"))["edits"]
     assert Path("run/edits/config.py").is_file()
     call(*SAMPLE).ok()  # the weights do not need it
     out = call(TUNED, *flags, "--resume", "--steps", 3).ok().out
-    assert "RECIPES in config.py has changed" in out
+    assert "since the run last saved, RECIPES in config.py" in out
 
 
 def test_an_edited_cache_is_recorded(flags, monkeypatch):

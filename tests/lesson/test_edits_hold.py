@@ -76,7 +76,7 @@ def test_an_edit_gives_the_same_steps_with_every_speed_up_as_with_none(edit, arc
         (
             "gpt2",
             model,
-            "future",
+            "future_mask",
             lambda n, device=None: torch.ones(n, n).triu(1).bool().roll(1, 0),
         ),
         ("gpt2", model.GELU, "forward", torch.nn.SiLU.forward),
