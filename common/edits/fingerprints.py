@@ -35,7 +35,7 @@ def edit_fingerprint(thing: Any, place: str = "") -> str:
 
     `place` is where it was found, such as "qwen3.rotate", if something else may have stood there.
     """
-    changes = sorted(set(_changes(thing, place, [])))
+    changes = [] if thing is None and not place else sorted(set(_changes(thing, place, [])))
     return digest(changes) if changes else ""
 
 

@@ -150,3 +150,10 @@ def test_the_stock_model_has_no_edits_and_loses_no_speed_up(cfg, name):
     stock = sped_up(cfg, random_weights(cfg), replace(EVERYTHING, compile=False), on_cpu(name))
     undo_outdated_swaps(stock)
     assert not edits_in(stock).of_the_model and not left_off_rows(stock, set())
+
+
+@pytest.mark.parametrize("arch", ["llama", "qwen2"])
+def test_a_stock_model_without_norms_in_its_attention_loses_no_speed_up(arch):
+    cfg = replace(QWEN, arch=arch)
+    stock = sped_up(cfg, random_weights(cfg), TUNED, on_cpu("fp32"))
+    assert not left_off_rows(stock, set())
