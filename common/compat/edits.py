@@ -1,2 +1,2 @@
 from ..building.edit_file import Edit, load_edit
-from ..edits.record import *  # noqa: F403
+from ..edits.record import *

@@ -12,8 +12,9 @@ from pathlib import Path
 
 from ..support.errors import UserError
 from ..support.storage import cache_folder, cache_root
-from .checkpoint import BEST, FILE_NAME, PREVIOUS, has_checkpoint, peek
+from .checkpoint import BEST, FILE_NAME, PREVIOUS, has_checkpoint
 from .hf_format import TOKENIZER_FILES, WEIGHT_FILES
+from .torch_file import peek
 
 BASE_FOLDER = "base"  # in a LoRA run's folder, for a base model that has moved
 CHECKPOINTS = (FILE_NAME, PREVIOUS, BEST)
@@ -57,7 +58,8 @@ def _files_of(model: Path, needed_by: Sequence[Path] = ()) -> list[Path]:
 
 
 def _files_of_its_base(model: Path, needed_by: Sequence[Path] = ()) -> list[Path]:
-    if not (base := peek(model, *(model / name for name in CHECKPOINTS)).get("base")):
+    base = peek(model, *(model / name for name in CHECKPOINTS)).get("base")
+    if not isinstance(base, dict) or "name" not in base:  # it may be another program's file
         return []
     found = locate_base(base["name"], run_folder_of(model), needed_by)
     return _files_of(model_path(found), needed_by)

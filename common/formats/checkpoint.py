@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from ..support.errors import UserError, first_line
 from ..support.storage import atomic_write
 from ..text.tokenizer import Tokenizer
 from .migrations import CHECKPOINT_MIGRATIONS
-from .torch_file import DamagedFile, load_torch_file
+from .torch_file import DamagedFile, load_torch_file, peek
 
 FILE_NAME = "checkpoint.pt"
 PREVIOUS = "checkpoint-previous.pt"
@@ -71,15 +70,6 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint, keep_as: Path | None = N
 
 def has_checkpoint(folder: Path) -> bool:
     return (folder / FILE_NAME).is_file() or (folder / PREVIOUS).is_file()
-
-
-def peek(*files: Path) -> dict:
-    """The contents of the first of these that is a checkpoint, or {}. It reads no weights."""
-    for file in files:
-        with suppress(Exception):  # what is missing or damaged is reported when it is loaded
-            if is_checkpoint(contents := torch.load(file, "cpu", weights_only=True, mmap=True)):
-                return contents
-    return {}
 
 
 def recorded_precision(folder: Path) -> tuple[str | None, str | None]:

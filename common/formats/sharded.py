@@ -19,8 +19,7 @@ from ..config import ModelConfig
 from ..distributed import World
 from ..model import State, without_padding
 from ..support.errors import UserError, first_line
-from .checkpoint import peek
-from .torch_file import DamagedFile
+from .torch_file import DamagedFile, peek
 
 # All that the index of a sound folder is made of. It is a pickle, which could name anything.
 INDEX_PARTS = {

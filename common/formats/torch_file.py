@@ -99,6 +99,14 @@ def load_torch_file(path: Path, mapped: bool = False) -> Any:
         raise _holds_objects(path) from None
 
 
+def peek(*files: Path) -> dict:
+    """The contents of the first of these that loads, or {}. It reads none of the tensors."""
+    for file in files:
+        with suppress(Exception):  # what is missing or damaged is reported when it is loaded
+            return dict(torch.load(file, "cpu", weights_only=True, mmap=True))
+    return {}
+
+
 def _holds_objects(path: Path) -> UserError:
     return UserError(
         f"{path} holds pickled Python objects, and loading them would run their code. "
