@@ -45,7 +45,7 @@ def train(options: session.Options, world: World) -> Path:
     if on.native_layers:
         faster.use_native_layers(model, kernels.rms_norm)
     if on.fused_attention:
-        faster.fuse_attention(model)
+        faster.fuse_attention(model, kernels.attend)
     if on.pad_vocab:
         faster.pad_vocabulary(model)
     if on.chunked_loss:

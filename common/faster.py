@@ -102,12 +102,12 @@ def fused_attend(
         )
 
 
-def fuse_attention(model: nn.Module) -> None:
+def fuse_attention(model: nn.Module, attend: Callable = fused_attend) -> None:
     """The scores, (b, n_heads, n, n), grow with the square of the context. The fused kernel works
     through them in small blocks, never stores them, and skips the blocks that are masked."""
     speedup, unless = "fused_attention", why_mask_is_not_stock
     skips = {"dropout": nn.Dropout}  # the kernel applies the dropout itself
-    replace_method(model, MultiHeadAttention, "attend", fused_attend, speedup, skips, unless)
+    replace_method(model, MultiHeadAttention, "attend", attend, speedup, skips, unless)
     book.replace_forward(model, "MultiHeadAttention", book.fused_attention, speedup)
 
 

@@ -23,7 +23,7 @@ def apply_speedups(
     if on.native_layers:
         faster.use_native_layers(model, kernels.rms_norm)
     if on.fused_attention:
-        faster.fuse_attention(model)
+        faster.fuse_attention(model, kernels.attend)
     if on.recompute_gelu:
         faster.recompute_gelu(model, kernels.feed_forward)
     if on.activation_checkpointing:

@@ -1,6 +1,8 @@
-"""Attention with dropout for a CPU, whose fused kernel has none. It borrows that kernel's ideas:
-take a block of queries at a time, skip the keys that are all in its future, and in backward
-compute the scores again rather than keep them."""
+"""Attention for a CPU, whose fused kernel has no dropout, and is slow in bf16 except on Intel's.
+
+It borrows that kernel's ideas: take a block of queries at a time, skip the keys that are all in its
+future, and in backward compute the scores again rather than keep them.
+"""
 
 import math
 from collections.abc import Iterator
@@ -20,7 +22,8 @@ def blockwise_attend(
     layer: MultiHeadAttention, queries: Tensor, keys: Tensor, values: Tensor
 ) -> Tensor:
     from_a_cache = not queries.shape == keys.shape == values.shape
-    if from_a_cache or torch.is_autocast_enabled("cpu"):  # an edit may have turned that on
+    casts = torch.is_autocast_enabled("cpu") and queries.dtype != torch.bfloat16  # as an edit might
+    if from_a_cache or casts:
         return type(layer).attend(layer, queries, keys, values)
     rate = layer.dropout.p if layer.dropout.training else 0.0
     q, k, v = (part.flatten(0, 1) for part in (queries, keys, values))  # (b * n_heads, n, head_dim)

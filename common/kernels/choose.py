@@ -37,6 +37,7 @@ from .shared_prefix import share_prefix
 class Kernels:
     loss: Callable = loss.chunked_cross_entropy
     rms_norm: Callable = faster.native_rms_norm
+    attend: Callable = faster.fused_attend
     feed_forward: Callable = faster.checkpointed_feed_forward
     others: tuple[Callable[[nn.Module], None], ...] = ()  # each replaces a method in a model
 
@@ -48,6 +49,9 @@ def choose_kernels(model: nn.Module, on: Speedups, precision: Precision | None) 
         return kernels
     if not edit_fingerprint(kernels.rms_norm):
         kernels = replace(kernels, rms_norm=fused_rms_norm)
+    lacks_amx = "Intel" not in precision.hardware.name  # torch's own kernel is tuned for that
+    if precision.name == "bf16" and lacks_amx and not edit_fingerprint(kernels.attend):
+        kernels = replace(kernels, attend=blockwise_attend)
     if precision.name == "fp32" and _all_have_the_books_gelu(model):
         kernels = replace(kernels, feed_forward=partial(fused_feed_forward, matmul=_matmul(on)))
     return kernels
@@ -90,7 +94,7 @@ def _others(on: Speedups, precision: Precision | None) -> Iterator[Callable]:
         yield _replacing(
             Qwen3Attention, "heads", fused_heads, "native_layers", norms, _why_not_norms
         )
-    if on.fast_dropout and precision and precision.name == "fp32":
+    if on.fast_dropout and precision and precision.name in ("fp32", "bf16"):
         yield _use_blockwise_attention
 
 

@@ -5,9 +5,11 @@ own. Its probabilities are multiplied by FP16_LIFT, so that those near 1 / 50,25
 Each chunk is also cut along the vocabulary, into tiles that fit the cache.
 """
 
+from itertools import count
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..loss import (
@@ -19,6 +21,8 @@ from ..loss import (
 )
 
 CPU_TILE, FP16_LIFT = 4192, 256.0
+BF16_CHUNK_TOKENS, BF16_TILE = 512, 2048  # adding up each chunk's gradient takes a larger share
+MODERATE = 20  # e to the power of such a logit, or of its negative, is well within bf16
 
 
 def tiled_cross_entropy(
@@ -38,7 +42,7 @@ def tiled_cross_entropy(
         return chunked_cross_entropy(hidden, weight, targets, vocab_size)
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    chunk = chunk_tokens or CPU_CHUNK_TOKENS
+    chunk = chunk_tokens or (BF16_CHUNK_TOKENS if dtype == torch.bfloat16 else CPU_CHUNK_TOKENS)
     with torch.autocast(device, enabled=False):  # every cast below is deliberate
         return _ChunkedLoss.apply(hidden, weight, targets, vocab_size, matmul, chunk, dtype)
 
@@ -79,14 +83,18 @@ class _ChunkedLoss(torch.autograd.Function):
         chunk: int,
         dtype: torch.dtype,
     ) -> Tensor:
-        w_tiles = [w.to(dtype) for w in weight.split(CPU_TILE)]  # each (tile, emb_dim)
+        size = BF16_TILE if dtype == torch.bfloat16 else CPU_TILE
+        w_tiles = [w.to(dtype) for w in weight.split(size)]  # each (tile, emb_dim)
         grad_weight = torch.zeros_like(weight)
         # The matmuls are fastest giving (emb_dim, tile): add up that way round, and turn once.
-        turned = [tile.view(weight.shape[1], -1) for tile in grad_weight.split(CPU_TILE)]
+        turned = [tile.view(weight.shape[1], -1) for tile in grad_weight.split(size)]
 
         losses, grad_hidden = [], []
         for x, y in zip(hidden.to(dtype).split(chunk), targets.split(chunk), strict=True):
-            loss, tiles, shares = _softmax_of_wrong_tokens(x, y, w_tiles, vocab_size, matmul)
+            quick = dtype == torch.bfloat16 and _odds_in_bf16(x, y, weight[y], w_tiles, vocab_size)
+            loss, tiles, shares = quick or _softmax_of_wrong_tokens(
+                x, y, w_tiles, vocab_size, matmul
+            )
             losses.append(loss)
             grad_hidden.append(_push_back(tiles, shares, x, w_tiles, turned, matmul))
         for tile in turned:
@@ -104,6 +112,27 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
         factor = grad_loss / len(ctx.saved_tensors[0])  # brings in the loss scale, too
         return *scaled_gradients(ctx, factor), *[None] * 5
+
+
+def _odds_in_bf16(
+    x: Tensor, y: Tensor, target_rows: Tensor, w_tiles: list[Tensor], vocab_size: int
+) -> tuple[Tensor, list[Tensor], Tensor] | None:
+    """What the next function returns, in two passes over the logits in place of six. bf16 has
+    fp32's range, so moderate logits can go straight through exp. None if they were not moderate."""
+    target_logits = (x.float() * target_rows.to(x.dtype)).sum(1)
+    shift = (target_logits * (target_logits.abs().max() > MODERATE)).to(x.dtype)
+    tiles, others, is_shifted = [], torch.zeros_like(target_logits), bool(shift.any())
+    for start, w in zip(count(0, BF16_TILE), w_tiles, strict=False):
+        logits = x @ w.T  # (chunk, tile)
+        tile = (logits.sub_(shift[:, None]) if is_shifted else logits).exp_()
+        rows = ((y >= start) & (y < start + len(w))).nonzero()
+        tile[rows, y[rows] - start] = tile[:, max(vocab_size - start, 0) :] = 0
+        others += tile.sum(1)
+        tiles.append(tile)
+    total = others + (target_logits - shift).exp()
+    if not ((total > 1e-10) & (total < 1e20)).all():
+        return None
+    return F.softplus(others.log() + shift - target_logits), tiles, 1 / total.expand(len(tiles), -1)
 
 
 def _softmax_of_wrong_tokens(

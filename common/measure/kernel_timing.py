@@ -12,11 +12,11 @@ from pathlib import Path
 import psutil
 import torch
 
-from ..config import ModelConfig
-from ..faster import fuse_attention
+from ..config import ModelConfig, Speedups
+from ..kernels.apply import apply_speedups
 from ..kernels.onednn import onednn_available, onednn_mm
 from ..model import MultiHeadAttention
-from ..precision import Hardware, Precision, detect_hardware
+from ..precision import Hardware, Precision, choose_precision, detect_hardware
 from ..support.errors import UserError
 from ..support.storage import cache_folder, write_text
 
@@ -55,7 +55,7 @@ def remembered(hardware: Hardware, name: str, measure: Callable[[], float | None
 
 def timing_file(hardware: Hardware, name: str) -> Path:
     key = hashlib.sha256(repr((hardware, torch.__version__, name)).encode()).hexdigest()
-    return cache_folder("timings-v1") / key[:16]
+    return cache_folder("timings-v2") / key[:16]
 
 
 def _onednn_gain() -> float:
@@ -65,7 +65,8 @@ def _onednn_gain() -> float:
 
 def _attention_gain() -> float:
     plain, fused = (MultiHeadAttention(ModelConfig(1, 256, 256, 4, 1)) for _ in range(2))
-    fuse_attention(fused)
+    on = Speedups(fused_attention=True)
+    apply_speedups(fused, on, choose_precision(detect_hardware("cpu"), "bf16"))
     qkv = _random(3, 2, 4, 256, 64).bfloat16().requires_grad_()
     with torch.enable_grad():
         return _gain(

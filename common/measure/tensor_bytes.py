@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ..config import ModelConfig, Speedups
 from ..kernels.attention import BLOCK
 from ..kernels.loss_fp32 import chunk_tokens
+from ..kernels.loss_tiles import BF16_CHUNK_TOKENS
 from ..loss import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
 from ..muon import STACK_ELEMENTS
 from ..qwen3 import feed_forward_width
@@ -35,7 +36,7 @@ class Step:
 
     @property
     def has_cpu_kernels(self) -> bool:
-        return self.on_cpu and self.size == 4 and self.on.tuned_kernels and not self.on.compile
+        return self.on_cpu and not self.fp16 and self.on.tuned_kernels and not self.on.compile
 
     @property
     def mask_bytes(self) -> int:
@@ -118,6 +119,8 @@ def _loss(step: Step, table: int) -> float:
         rows = min(step.tokens, CPU_CHUNK_TOKENS if step.on_cpu else GPU_CHUNK_TOKENS)
         if step.on_cpu and step.size == 4 and step.on.tuned_kernels and not step.on.onednn:
             rows = chunk_tokens(step.tokens, vocab, step.model.emb_dim)
+        elif step.on_cpu and step.size == 2 and step.on.tuned_kernels and not step.fp16:
+            rows = min(step.tokens, BF16_CHUNK_TOKENS)
         per_logit = step.size if step.on_cpu and step.on.tuned_kernels else _bytes_per_logit(step)
         # The head's gradient is made in 16 bits before it is added up. fp16 also rescales the head.
         copies = head_copy * (1 + (not step.on_cpu) * ((not step.model.lora_rank) + step.fp16))

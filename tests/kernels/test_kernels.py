@@ -80,3 +80,19 @@ def test_the_way_round_that_the_refusal_names_gives_the_right_second_derivative(
         [slope] = torch.autograd.grad(model(*batch), model.tok_emb.weight, create_graph=True)
         products += torch.autograd.grad(slope.square().sum(), model.tok_emb.weight)
     assert relative_error(*products) < 1e-4
+
+
+def test_blockwise_attention_in_bf16_is_as_accurate_as_the_plain_one():
+    qkv, push = torch.randn(3, 1, 2, 600, 16).bfloat16(), torch.randn(1, 2, 600, 16).bfloat16()
+    layer, results = MultiHeadAttention(SMALL), []
+    for attend, dtype in (
+        (blockwise_attend, torch.bfloat16),
+        (MultiHeadAttention.attend, torch.bfloat16),
+        (MultiHeadAttention.attend, torch.float64),
+    ):
+        inputs = qkv.to(dtype, copy=True).requires_grad_()
+        with on_cpu("bf16").autocast():
+            context = attend(layer, *inputs)
+        results.append([context, *torch.autograd.grad(context, inputs, push.to(dtype))[0]])
+    for ours, plain, exact in zip(*results, strict=True):
+        assert relative_error(ours, exact) < 1.5 * relative_error(plain, exact)
