@@ -134,5 +134,6 @@ def _all_have_the_books_gelu(model: nn.Module) -> bool:
 def _why_not_norms(layer: Qwen3Attention) -> str:
     norms = layer.q_norm, layer.k_norm
     differ = len({getattr(norm, "eps", "no norm") for norm in norms}) > 1
-    edited = differ or any(edit_fingerprint(stand_in(norm, "forward")) for norm in norms)
+    running = filter(None, (stand_in(norm, "forward") for norm in norms))
+    edited = differ or any(map(edit_fingerprint, running))
     return "its norms were edited" if edited else ""

@@ -127,7 +127,7 @@ def _odds_in_bf16(
         tile = (logits.sub_(shift[:, None]) if is_shifted else logits).exp_()
         rows = ((y >= start) & (y < start + len(w))).nonzero()
         tile[rows, y[rows] - start] = tile[:, max(vocab_size - start, 0) :] = 0
-        others += tile.sum(1)
+        others += tile.sum(1, dtype=torch.float32)
         tiles.append(tile)
     total = others + (target_logits - shift).exp()
     if not ((total > 1e-10) & (total < 1e20)).all():

@@ -7,6 +7,7 @@ cache, as in sampling, and every sequence goes on from a copy. Backward adds up 
 import torch
 from torch import Tensor, nn
 
+from ..edits.fingerprints import edit_fingerprint
 from ..edits.stock import replace_method, why_edited
 from ..model import GPTModel, KVCache
 
@@ -14,7 +15,11 @@ FEWEST_SAVED = 64  # tokens. Fewer do not pay for reading all the weights a seco
 
 
 def share_prefix(model: nn.Module) -> None:
-    replace_method(model, GPTModel, "hidden", hidden_sharing_prefix, "share_prefix", {}, why_edited)
+    replace_method(model, GPTModel, "hidden", hidden_sharing_prefix, "share_prefix", {}, _why_not)
+
+
+def _why_not(model: GPTModel) -> str:
+    return "KVCache was edited" if edit_fingerprint(KVCache) else why_edited(model)
 
 
 def hidden_sharing_prefix(

@@ -187,3 +187,10 @@ def test_the_report_names_the_kernels_that_a_step_runs(monkeypatch, processor, r
     named = set(re.findall(r"in kernels/(\w+\.py)", out))
     assert bool(ran) == tuned and named <= ran <= named | {"loss_tiles.py"}  # which has helpers
     assert tuned or ("in loss.py" in out and ROOT / "common" / "loss.py" in files)
+
+
+def test_an_edited_cache_does_not_reach_training_through_a_shared_opening(monkeypatch):
+    monkeypatch.setattr(KVCache, "extend", lambda cache, keys, values: (keys, 0 * values))
+    weights, tokens = random_weights(), torch.arange(16).repeat(8, 1)
+    shared, plain = (sped_up(SMALL, weights, Speedups(share_prefix=on)) for on in (True, False))
+    assert shared(tokens, tokens) == plain(tokens, tokens)

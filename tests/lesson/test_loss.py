@@ -96,17 +96,15 @@ def test_chunked_loss_through_onednn_at_the_real_vocabulary():
 
 
 @pytest.mark.parametrize(("spread", "offset"), [(1, 0), (1, -96), (32, 0)])
-def test_the_bf16_kernel_with_moderate_shifted_and_scattered_logits(spread, offset, monkeypatch):
+def test_the_bf16_kernel_with_moderate_shifted_and_scattered_logits(spread, offset):
     """GPT-2's logits lie near -100. These are exact in bf16, so only our own rounding shows."""
     hidden, weight = (
         torch.randint(-1, 2, (64, 9)) * 1.0,
         torch.randint(-2, 3, (9000, 9)) * spread / 2,
     )
-    hidden[:, 0], weight[:, 0] = 1, offset
+    hidden[:, 0], weight[:, 0] = 1, weight[:, 0] + offset
     error = partial(against_fp64, hidden, weight, torch.arange(64) * 140, 8990, "bf16")
-    quick = error()
-    monkeypatch.setattr("common.kernels.loss_tiles._odds_in_bf16", lambda *_: None)
-    assert quick < 1.5 * error() < 0.15
+    assert error() < 2 * error(form=chunked_cross_entropy) < 0.06
 
 
 def test_a_tile_may_hold_nothing_but_padding():
