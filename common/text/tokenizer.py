@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -173,11 +173,7 @@ def load_tokenizer(name: str) -> Tokenizer:
         return Tokenizer("bytes", {**vocab, END_OF_TEXT: 256}, [])
     if name == "gpt2":
         vocab_file = hub_file(GPT2_REPO, "vocab.json", OFFLINE_ROUTES)
-        merges_file = hub_file(GPT2_REPO, "merges.txt", OFFLINE_ROUTES)
-        tokenizer = find_tokenizer(name, {"vocab.json": vocab_file, "merges.txt": merges_file}.get)
-        if tokenizer is None or tokenizer.fingerprint != GPT2_FINGERPRINT:
-            raise UserError(f"{GPT2_REPO} did not give GPT-2's vocabulary. {OFFLINE_ROUTES}")
-        return Tokenizer(name, tokenizer.vocab, tokenizer.merges)
+        return _gpt2(vocab_file, hub_file(GPT2_REPO, "merges.txt", OFFLINE_ROUTES))
     path = Path(os.path.expanduser(name)).resolve()  # noqa: PTH111 (Path's raises for ~nobody)
     folder = path.parent if path.name == "tokenizer.json" else path
     tokenizer = find_tokenizer(str(folder), partial(file_in, folder))
@@ -187,6 +183,14 @@ def load_tokenizer(name: str) -> Tokenizer:
             "with vocab.json and merges.txt."
         )
     return tokenizer
+
+
+@cache
+def _gpt2(vocab_file: Path | None, merges_file: Path | None) -> Tokenizer:
+    tokenizer = find_tokenizer("gpt2", {"vocab.json": vocab_file, "merges.txt": merges_file}.get)
+    if tokenizer is None or tokenizer.fingerprint != GPT2_FINGERPRINT:
+        raise UserError(f"{GPT2_REPO} did not give GPT-2's vocabulary. {OFFLINE_ROUTES}")
+    return Tokenizer("gpt2", tokenizer.vocab, tokenizer.merges)
 
 
 def find_tokenizer(name: str, fetch: Fetch) -> Tokenizer | None:
