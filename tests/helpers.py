@@ -16,6 +16,7 @@ from unittest import mock
 import pytest
 import torch
 
+from bench import faults
 from bench.launch import DDP, FSDP, ORIG, ROOT, TUNED, command
 from common.building.architectures import ARCHITECTURES, model_with
 from common.config import ModelConfig, RunConfig, Speedups
@@ -111,6 +112,17 @@ def fork_all(*commands, ranks):
 
 def fork(script, *flags, ranks):
     return fork_all([script, *flags], ranks=ranks)
+
+
+def faulty_run(kills, ranks, **options):
+    """The benchmark's fault run. Only the lives that are killed need real processes."""
+
+    def unbroken(words):
+        script = next(place for place, word in enumerate(words) if str(word).endswith(".py"))
+        fork(*words[script:], ranks=ranks).ok()
+
+    with mock.patch.object(faults, "run", unbroken):
+        return faults.fault_run(kills, ranks, **options)
 
 
 def on_stand_in(card, *commands, env=None):

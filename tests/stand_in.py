@@ -20,7 +20,6 @@ from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
-from torch.utils import _pytree as pytree
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 
@@ -67,9 +66,21 @@ class Device(TorchDispatchMode):
         return execute(operator, args, kwargs or {})
 
 
+def mapped(kind, function, value):
+    """torch's own tree_map would take longer than the arithmetic."""
+    if isinstance(value, kind):
+        return function(value)
+    if isinstance(value, list | tuple):
+        return type(value)([mapped(kind, function, item) for item in value])
+    if isinstance(value, dict):
+        return {key: mapped(kind, function, item) for key, item in value.items()}
+    return value
+
+
 def execute(operator, args, kwargs):
     name = operator.__name__.partition(".")[0]
-    tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
+    tensors = []
+    mapped(torch.Tensor, tensors.append, (args, kwargs))
     from_device = any(isinstance(tensor, Remote) for tensor in tensors)
     to_device = kwargs["device"].type == NAME if kwargs.get("device") else from_device
     if not from_device and not to_device:
@@ -86,13 +97,13 @@ def execute(operator, args, kwargs):
         and len(args[1]) > int(os.environ.get("STAND_IN_SEQUENCES", "9999"))
     ):
         raise torch.OutOfMemoryError("The stand-in is out of memory.")
-    local_args, local_kwargs = pytree.tree_map_only(Remote, lambda t: t.local, (args, kwargs))
+    local_args, local_kwargs = mapped(Remote, lambda t: t.local, (args, kwargs))
     result = operator(
         *local_args, **local_kwargs | ({"device": "cpu"} if "device" in kwargs else {})
     )
     if result is None or not to_device:
         return result
-    remote = pytree.tree_map_only(torch.Tensor, Remote, memory.add(result))
+    remote = mapped(torch.Tensor, Remote, memory.add(result))
     return return_and_correct_aliasing(operator, args, kwargs, remote)
 
 

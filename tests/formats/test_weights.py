@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LM
 from common.commands.inference import open_model
 from common.data import TrainingData
 from common.formats.book_format import book_config
+from common.formats.metrics import read_summary
 from common.formats.weights import load_pretrained
 from common.support.errors import UserError
 from helpers import (
@@ -28,7 +29,6 @@ from helpers import (
     call,
     losses,
     on_cpu,
-    saved,
     write_story,
 )
 
@@ -197,11 +197,10 @@ def test_real_gpt2_matches_transformers():
 @pytest.mark.slow
 def test_fine_tuning_gpt2_lowers_the_validation_loss():
     flags = ["--init-from", "gpt2", "--data", write_story(), "--context-length", 16, "--steps", 3]
-    call(TUNED, *BRIEF, *flags, "--out", "run").ok()
+    call(TUNED, *BRIEF, *flags, "--out", "run", "--no-save").ok()  # a checkpoint takes 1.5 GB
     before, after = losses("run", "val_loss")
     assert after < before - 0.1
-    assert saved("run").cfg.model.context_length == 1024
-    Path("run/checkpoint.pt").unlink()  # 1.5 GB
+    assert read_summary(Path("run"))["settings"]["model"]["context_length"] == 1024
 
 
 def noisy_gpt2(**options):

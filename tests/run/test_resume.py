@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import processors
-from bench.faults import fault_run
 from common.formats.metrics import read_metrics, read_summary
 from common.model import GPTModel
+from forked import Forked
 from helpers import (
     BRIEF,
     DDP,
@@ -28,6 +28,7 @@ from helpers import (
     call,
     command,
     crash_after,
+    faulty_run,
     finish,
     fork,
     losses,
@@ -38,8 +39,6 @@ from helpers import (
     wait_for_step,
     write_story,
 )
-
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 
 @pytest.mark.slow
@@ -308,8 +307,11 @@ def two_nodes(flags, folders=(".", "."), restarts=0):
             probe.getsockname()[1],
         ]
     launch += ["--max-restarts", restarts]
+    if sys.platform == "linux":  # torchrun then forks its ranks, which need not import torch
+        launch += ["--run-path", "--start-method", "fork"]
+    torchrun = ["-m", "torch.distributed.run", *launch]
     return [
-        start([*TORCHRUN, *launch, "--node-rank", node, DDP, *QUICK, *flags], cwd=folder)
+        Forked([*torchrun, "--node-rank", node, DDP, *QUICK, *flags], cwd=folder)
         for node, folder in enumerate(folders)
     ]
 
@@ -369,5 +371,5 @@ def test_torchrun_restarts_a_killed_worker_and_nothing_is_lost():
 @pytest.mark.slow
 @posix_only
 def test_a_short_fault_run():
-    result = fault_run(kills=1, ranks=1)
+    result = faulty_run(kills=1, ranks=1)
     assert result["kills"] >= 1 and result["same_weights"] and result["same_metrics"]

@@ -167,6 +167,7 @@ def test_the_quick_benchmark_needs_no_network_and_writes_its_table(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", "empty")
     flags = ["--quick", "--preset", "tiny", "--batch-size", 1, "--steps", 2, "--out", "out.json"]
+    flags += ["--rounds", 1]
     call(SCRIPTS / "benchmark.py", *flags, "--device", "cpu", "--precision", "fp32").ok()
     rows = [
         line.split("|")[1:-1] for line in Path("out.md").read_text().splitlines() if "|" in line

@@ -9,7 +9,6 @@ import pytest
 import torch
 from test_weights import RunsCode
 
-from bench.faults import fault_run
 from helpers import (
     DDP,
     FSDP,
@@ -18,6 +17,7 @@ from helpers import (
     SLIGHT,
     TUNED,
     call,
+    faulty_run,
     fork_all,
     losses,
     posix_only,
@@ -135,5 +135,5 @@ def test_a_damaged_shard_falls_back_and_an_index_runs_no_code():
 
 @posix_only
 def test_kills_during_sharded_saves():
-    result = fault_run(kills=1, ranks=2, sharded=True)
+    result = faulty_run(kills=1, ranks=2, sharded=True)
     assert result["kills"] == 1 and result["same_weights"] and result["same_metrics"]
