@@ -134,7 +134,7 @@ def unfused_optimizers(seen: Evidence) -> Iterator[Finding]:
         name, count = type(optimizer).__name__, len(weights_of(optimizer))
         evidence = f"{name} is not fused: updating {count} tensors takes {len(updating)} operators."
         place = seen.settings.made_at.get(optimizer) or updating[0].stack.own()
-        if not any(op.stack.is_compiled for op in updating):
+        if not any(op.stack.compiled_depth for op in updating):
             yield Finding("unfused_optimizer", place, evidence, f"{name}(..., fused=True)")
 
 

@@ -12,6 +12,7 @@ from .steps import weights_of
 from .trace import Operator
 
 STEPS_AHEAD = 10_000  # a 32-bit count is a fault if it would go wrong within so many steps
+AUTOCAST = 'with torch.autocast("{}", torch.bfloat16):  # around model and loss'
 TF32_ON = 'torch.set_float32_matmul_precision("high")'
 
 
@@ -49,9 +50,7 @@ def dead_autocast(seen: Evidence) -> Iterator[Finding]:
             continue
         fp32_share = seen.share_of_flops(seen.matmuls(torch.float32))
         evidence += f" {fp32_share:.0%} of the FLOPs are in fp32."
-        fix = f'with torch.autocast("{device}", torch.bfloat16):  # around the model and the loss'
-        if not seen.hardware.bf16:
-            fix = instead_of_emulation(seen)
+        fix = AUTOCAST.format(device) if seen.hardware.bf16 else instead_of_emulation(seen)
         if dtype in HALF:
             yield Finding("dead_autocast", place, evidence, fix)
 

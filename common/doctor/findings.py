@@ -69,7 +69,7 @@ class Evidence:
 
     @property
     def is_compiled(self) -> bool:
-        return any(op.stack.is_compiled for op in self.forward)
+        return any(op.stack.compiled_depth for op in self.forward)
 
     def matmuls(self, *dtypes: torch.dtype) -> list[Operator]:
         """With attention and convolutions. The largest of the forward pass comes first."""

@@ -115,7 +115,8 @@ def why_stuck(visit: Visit) -> str:
         return "The script caught the doctor's signal to stop, so it was ended by force."
     if late < (GRACE_SECONDS if visit.steps.count else 0):
         return ""
-    place = current_stack(sys._current_frames().get(visit.steps.thread)).own()
+    stack = current_stack(sys._current_frames().get(visit.steps.thread))
+    place = stack.own(stack.compiled_depth)
     if visit.steps.count:
         doing = f"while trying {visit.trying}" if visit.trying else f"at {place}"
         return f"Time ran out {doing}. Raise --seconds to learn more."

@@ -31,7 +31,7 @@ class Stack(NamedTuple):
     places: tuple[Place, ...] = ()  # the outermost first
     module_depth: int = 0  # how many of them lie outside the outermost module, if one is running
     iterator_depth: int = 0  # the same, for the innermost iterator
-    is_compiled: bool = False
+    compiled_depth: int = 0  # and for the outermost compiled function
     by_hand: bool = False  # nothing of torch.nn is running below the innermost place
 
     @property
@@ -55,10 +55,11 @@ def frames(frame: FrameType | None = None) -> list[FrameType]:
 
 def current_stack(frame: FrameType | None = None) -> Stack:
     places: list[Place] = []
-    module_depth, iterator_depth, is_compiled, by_hand = 0, 0, False, False
+    module_depth, iterator_depth, compiled_depth, by_hand = 0, 0, 0, False
     for each in frames(frame):
         file, function = each.f_code.co_filename, each.f_code.co_name
-        is_compiled |= function == "compile_wrapper"
+        if function == "compile_wrapper":
+            compiled_depth = compiled_depth or len(places)
         if function == "_call_impl":
             module_depth = module_depth or len(places)
         is_generator = each.f_code.co_flags & inspect.CO_GENERATOR and function != "<genexpr>"
@@ -67,7 +68,7 @@ def current_stack(frame: FrameType | None = None) -> Stack:
         if is_readers(file):
             places.append(Place(file, each.f_lineno or 0, function))
         by_hand = is_readers(file) or (by_hand and not file.startswith(TORCH + "nn"))
-    return Stack(tuple(places), module_depth, iterator_depth, is_compiled, by_hand)
+    return Stack(tuple(places), module_depth, iterator_depth, compiled_depth, by_hand)
 
 
 def is_installed(file: str) -> bool:

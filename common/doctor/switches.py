@@ -17,10 +17,10 @@ from torch.utils._pytree import tree_map_only
 
 from ..measure.ratio import paired_ratio
 from .costs import can_be_fused
-from .faults import TF32_ON, tf32_would_act
+from .faults import AUTOCAST, TF32_ON, tf32_would_act
 from .findings import FEWER_BITS, ROUNDING, Evidence, Finding, Remedy
 from .patches import intercept
-from .places import Place
+from .places import Place, Stack
 from .steps import Step
 from .timings import Timings
 
@@ -56,8 +56,8 @@ def find_switches(seen: Evidence, findings: list[Finding], is_alone: bool) -> It
         return [(finding.place, finding.fix) for finding in findings if finding.kind == kind]
 
     model, device = seen.trace.model, seen.device.type
-    calls = (op.stack.own(op.stack.module_depth) for op in seen.matmuls())
-    call, emulated = next(calls, None), edits("emulated_precision")
+    stack = next((op.stack for op in seen.matmuls()), Stack())
+    call, emulated = stack.own(stack.module_depth), edits("emulated_precision")
     if emulated and emulated[0][0] in [autocast.place for autocast in seen.autocasts]:
         yield Switch("emulated_precision", without_autocast, emulated)
     if tf32_would_act(seen):
@@ -68,7 +68,9 @@ def find_switches(seen: Evidence, findings: list[Finding], is_alone: bool) -> It
         and seen.hardware.bf16
         and seen.share_of_flops(seen.matmuls(torch.float32)) > 0.9
     ):
-        code = [(call, f'with torch.autocast("{device}", torch.bfloat16): ...')]
+        # Not the reader's line, if a library has the loop: no update may be inside an autocast.
+        place = Stack(stack.places[: stack.module_depth]).innermost
+        code: list = [(place, AUTOCAST.format(device))]
         yield Switch("bf16", partial(called_as, model, in_bf16(model, device)), code, FEWER_BITS)
     if code := edits("unfused_optimizer"):
         optimizers = list(filter(can_be_fused, seen.trace.steps.optimizers))
@@ -81,7 +83,7 @@ def find_switches(seen: Evidence, findings: list[Finding], is_alone: bool) -> It
         yield Switch("threads", threads, [(None, f"torch.set_num_threads({count})")])
     if model is not None and is_alone and not seen.is_compiled:
         code = [(call, "model = torch.compile(model)  # before the loop")]
-        compiled = torch.compile(model._call_impl)  # the work is done at its first call
+        compiled = torch.compile(model.forward)  # the work is done at its first call
         yield Switch("compile", partial(called_as, model, compiled), code)
 
 

@@ -34,7 +34,8 @@ class Timings:
     def add(self, step: Step) -> Step:
         """The model's code, when it is reached by a path that does not train, is an evaluation."""
         for stack, _ in step.samples:
-            runs_model = stack.module_depth or stack.innermost in self._forward_lines
+            is_in_model = stack.module_depth or stack.compiled_depth
+            runs_model = is_in_model or stack.innermost in self._forward_lines
             if runs_model and self._locate(stack)[0] == "other":
                 self.learn("evaluation", stack)
         self.every.append(step)
@@ -42,7 +43,8 @@ class Timings:
 
     def _locate(self, stack: Stack) -> tuple[str, int]:
         """The phase, and the depth at which the stack leaves the training loop."""
-        below = [self._below[stack.places[: n + 1]] for n in range(len(stack.places))] or [set()]
+        places = stack.places[: stack.compiled_depth or None]  # the compiler's lines are its own
+        below = [self._below[places[: n + 1]] for n in range(len(places))] or [set()]
         depth = min(1 + sum(bool(p & {"backward", "optimizer"}) for p in below), len(below))
         phases = below[depth - 1]
         if "forward" in phases:  # a function may both fetch the batch and run the model
@@ -87,7 +89,7 @@ def find_limit(seen: Evidence, seconds: dict[str, float]) -> dict:
     total, matmuls = sum(seconds.values()) - seconds["evaluation"], seen.matmuls()
     kernels = [op for op in seen.operators if op.bytes_moved and op.phase != "data"]
     launch = sorted(op.seconds for op in kernels)[len(kernels) // 10]  # that of the smallest ones
-    compute = sum(max(op.seconds - launch, 0) for op in matmuls)
+    compute = sum(max(op.seconds - launch, 0) for op in matmuls if op.flops > 2e6)
     large = [op for op in kernels if not op.flops and op.bytes_moved > 1e5]
     memory = min(sum(op.seconds - launch for op in large), total - seconds["data"] - compute)
     parts = {"compute": compute, "memory traffic": memory, "data": seconds["data"]}

@@ -4,7 +4,7 @@ import os
 import weakref
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map
 
 from ..measure.counts import as_kernel, tensors_in
 from ..measure.timing import now
+from .patches import intercept
 from .places import Place, Stack, current_stack, frames
 from .settings import HALF
 from .steps import BETWEEN, Step, Steps, weights_of
@@ -65,13 +66,12 @@ class Trace(TorchDispatchMode):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Compiled code would hide its operators, so it runs uncompiled meanwhile."""
         weights = weights_of(*self.steps.optimizers)
         self._hold("weights", weights)
         self._hold("gradients", [weight.grad for weight in weights])
         self._hold("the optimizer", [list(each.state.values()) for each in self.steps.optimizers])
         try:
-            with torch.compiler.set_stance("force_eager"), self:
+            with self:
                 yield
         finally:
             for release in list(self._held.values()):
@@ -162,6 +162,18 @@ class Trace(TorchDispatchMode):
                     parent.phase = "forward" if is_model else "data"
             if op.phase == BETWEEN and op.flops:
                 op.phase = "evaluation"
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Compiled code would hide its operators, and might use up the time before the first step."""
+
+    def guard(usual: Any, *keys: Any) -> Any:  # it would undo a trace begun in a compiled update
+        return nullcontext() if frames()[-3].f_code.co_name == "compile_wrapper" else usual(*keys)
+
+    unguarded = intercept(torch._C, "_ForceDispatchKeyGuard", guard)
+    with torch.compiler.set_stance("force_eager"), unguarded:
+        yield
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """One visit of the doctor: what it does in each step of the script, and what it concludes.
 
-Step 1 runs as it is. Two steps are traced. A few are timed. Then each remedy that can be switched
+After step 1, two steps are traced. A few are timed. Then each remedy that can be switched
 from outside is timed against steps without it, in the order off, on, on, off.
 """
 
@@ -14,6 +14,7 @@ from statistics import median
 
 import torch
 import torch.distributed as dist
+from torch._dynamo.convert_frame import FRAME_COMPILE_COUNTER
 
 from ..support.errors import first_line
 from .costs import find_costs
@@ -26,7 +27,7 @@ from .settings import Settings
 from .steps import Step, Steps
 from .switches import ALLOCATOR_VARIABLES, Switch, find_switches, reusing_memory
 from .timings import Timings, find_limit
-from .trace import Trace
+from .trace import Trace, uncompiled
 
 PLAIN_STEPS, FEWEST_PAIRS, MOST_PAIRS = 8, 4, 8
 COMPILE_SECONDS = 40  # compiling is tried only if so much time is left
@@ -41,6 +42,8 @@ class Visit:
         self.seconds, self.start, self.times_stopped = seconds, time.monotonic(), 0
         self.saves, self.settings = SkippedSaves(undo), Settings(undo)
         self.steps = Steps(undo, self._after_step)
+        self._uncompiled = undo.enter_context(ExitStack())
+        self._uncompiled.enter_context(uncompiled())
         self._begin()
         undo.callback(lambda: self.plan.close())  # which switches off whatever is on
 
@@ -67,8 +70,8 @@ class Visit:
         """Each `yield` lets the script take one step."""
         plain, later = self.timings.plain, self.timings.later
         yield from self._trace()
-        if agreed(self.seen.is_compiled, self.steps.device):
-            yield  # its second step may compile again
+        self._uncompiled.close()
+        yield from self._time(plain)
         start, start_of_system = time.monotonic(), os.times().system
         while len(plain) < PLAIN_STEPS and self._has_time(1 if len(plain) < 3 else 30):
             yield from self._time(plain)
@@ -110,7 +113,10 @@ class Visit:
             self.findings = find_faults(seen) + lost + find_costs(seen)
 
     def _time(self, *lists: list[Step]) -> Iterator[None]:
-        yield
+        compiled = None
+        while agreed(compiled != FRAME_COMPILE_COUNTER.total(), self.steps.device):
+            compiled = FRAME_COMPILE_COUNTER.total()
+            yield  # again, if the step compiled something
         self.timings.add(self.steps.last)
         for steps in lists:
             steps.append(self.steps.last)
@@ -122,7 +128,7 @@ class Visit:
         if switch.name == "compile":
             self._estimate()  # in case compiling takes all the time that is left
         self.switches.append(switch)
-        if switch.name == "compile" or self._has_time(30):
+        if self._has_time(30):
             with self._switched_on(switch):
                 yield  # its first step sets things up
         for pair in range(1, MOST_PAIRS + 1):

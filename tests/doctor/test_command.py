@@ -65,12 +65,13 @@ def test_a_script_that_catches_everything_is_stopped_all_the_same():
 
 
 @posix_only
-def test_a_compiled_model_with_loader_workers_is_seen_into():
+def test_a_compiled_model_and_update_with_loader_workers_are_seen_into():
     top = "loader = torch.utils.data.DataLoader(torch.ones(2, 300, 32), None, num_workers=1, "
     top += "multiprocessing_context='fork')"
-    setup = "model = torch.compile(model, backend='aot_eager')"
+    setup = "model = torch.compile(model, backend='eager')"
     parts = autocast("bfloat16", '"xpu"', "  # here") | {"batch": "x = next(iter(loader))"}
-    command(write(top=top, setup=setup, steps=6, **parts)).ok()
+    update = "loss.backward(); torch.compile(optimizer.step, backend='eager')()"
+    command(write(top=top, setup=setup, update=update, steps=6, **parts)).ok()
     assert lines_of(read_report(), *FAULTS) == [("dead_autocast", *marked_lines())]
 
 

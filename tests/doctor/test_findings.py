@@ -179,15 +179,8 @@ def test_slow_evaluation_is_named_at_its_call(diagnose):
 def test_remedies_are_switched_on_in_turns_and_all_is_put_back(diagnose, monkeypatch):
     def torchs():
         owners = torch, torch._C, torch.autograd, torch.autocast, torch.nn.Module, torch.optim.AdamW
-        names = [
-            "save",
-            "_set_cublas_allow_tf32",
-            "_engine_run_backward",
-            "__enter__",
-            "_apply",
-            "__init__",
-        ]
-        return [*map(getattr, owners, names), open, torch._C._len_torch_dispatch_stack()]
+        names = "save _set_cublas_allow_tf32 _engine_run_backward __enter__ _apply __init__"
+        return [*map(getattr, owners, names.split()), open, torch._C._len_torch_dispatch_stack()]
 
     monkeypatch.setattr(torch, "log_of_steps", log := [], raising=False)
     before = torchs()
