@@ -66,17 +66,16 @@ def gain_of_saving(base: float, saved: list[float]) -> Ratio:
 
 def seconds_saved(finding: Finding, device: torch.device) -> list[float]:
     """In a step, by each of several pairs of turns."""
-    with torch.enable_grad(), torch.autocast(device.type, enabled=False):
-        old, new = FORMS[finding.kind](finding, device)
-        old(), new()  # the first call of a kernel is slow
-        # A short form is repeated, so that a GPU's queue fills as in a real step.
-        repeats = min(int(0.01 / timed(old, device)) + 1, 20)
-        saved: list[float] = []
-        deadline = now(device) + SECONDS
-        while len(saved) < 3 or (len(saved) < MOST_PAIRS and now(device) < deadline):
-            order = (old, new) if len(saved) % 2 else (new, old)
-            seconds = {form: timed(form, device, repeats) for form in order}
-            saved.append(finding.calls * (seconds[old] - seconds[new]))
+    old, new = FORMS[finding.kind](finding, device)
+    old(), new()  # the first call of a kernel is slow
+    # A short form is repeated, so that a GPU's queue fills as in a real step.
+    repeats = min(int(0.01 / timed(old, device)) + 1, 20)
+    saved: list[float] = []
+    deadline = now(device) + SECONDS
+    while len(saved) < 3 or (len(saved) < MOST_PAIRS and now(device) < deadline):
+        order = (old, new) if len(saved) % 2 else (new, old)
+        seconds = {form: timed(form, device, repeats) for form in order}
+        saved.append(finding.calls * (seconds[old] - seconds[new]))
     return saved
 
 
@@ -88,7 +87,7 @@ def timed(work: Work, device: torch.device, repeats: int = 1) -> float:
 
 
 def random(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    values = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     return values.to(device, dtype).requires_grad_()
 
 

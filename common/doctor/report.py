@@ -117,7 +117,7 @@ class Report:
         for fault in (finding for finding in self.findings if finding.kind in FAULTS):
             lines += [f"  {fault.place}  {fault.kind}: {fault.evidence}"]
             lines += [f'      {fault.fix}  See "{HEADINGS[fault.kind]}".']
-        return lines or ["  No fault found."]
+        return lines or ["  No fault found." if self.seconds else "  Too few steps ran to tell."]
 
     def _time(self) -> list[str]:
         lines = ["  Too few steps ran to time them."]

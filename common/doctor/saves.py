@@ -21,7 +21,7 @@ import torch
 from ..support.errors import UserError
 from .patches import intercept
 
-SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".distcp")
+SUFFIXES = {".pt", ".pth", ".ckpt", ".safetensors", ".distcp"}
 
 
 class SkippedSaves:
@@ -49,9 +49,10 @@ class SkippedSaves:
         for owner, name, handler in handlers:
             undo.enter_context(intercept(owner, name, handler))
 
-    def explain(self, error: BaseException) -> bool:
-        """Whether the script failed only because it wanted to read what it had saved."""
-        return isinstance(error, OSError) and any(path.name in str(error) for path in self.paths)
+    def missed_by(self, error: BaseException) -> Path | None:
+        """The file, if the script failed because it wanted to read what it had saved."""
+        named = (path for path in self.paths if path.name in str(error))
+        return next(named, None) if isinstance(error, OSError) else None
 
     def _skip(self, target: Any) -> None:
         if (path := as_path(target)) and path not in self.paths:
@@ -68,7 +69,7 @@ class SkippedSaves:
 
     def _open_file(self, open_: Callable, file: Any, mode: str = "r", *args: Any, **kw: Any) -> IO:
         path = as_path(file) if "w" in mode else None
-        if path and not path.is_dir() and (path.suffix in SUFFIXES or self._holds_checkpoint(path)):
+        if path and not path.is_dir() and self._is_checkpoint(path):
             self._skip(path)
             with tempfile.TemporaryFile() as scratch:
                 file = os.dup(scratch.fileno())
@@ -87,14 +88,17 @@ class SkippedSaves:
             delete(path, *args, **kwargs)
 
     def _holds_checkpoint(self, target: Any) -> bool:
-        with suppress(OSError):
-            if (path := as_path(target)) and path.is_dir():
-                return any(self._holds_checkpoint(file) for file in path.rglob("*.*"))
-            if path and path.is_file() and path.stat().st_size:
-                with self._open(path, "rb") as file:
-                    start = file.read(300)  # torch.save writes a zip file that starts with data.pkl
-                return path.suffix in SUFFIXES or (start[:2] == b"PK" and b"data.pkl" in start)
-        return False
+        path = as_path(target)
+        files = [] if not path else path.rglob("*") if path.is_dir() else [path]
+        return any(file.is_file() and self._is_checkpoint(file) for file in files)
+
+    def _is_checkpoint(self, path: Path) -> bool:
+        start = b""  # torch.save writes a zip file that starts with data.pkl
+        if path.is_file():
+            with suppress(OSError), self._open(path, "rb") as file:
+                start = file.read(300)
+        name = Path(path.name.removesuffix(".gz"))
+        return name.suffix in SUFFIXES or (start[:2] == b"PK" and b"data.pkl" in start)
 
 
 def refuse_to_spawn(*args: Any, **kwargs: Any) -> None:

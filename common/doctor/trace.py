@@ -112,9 +112,11 @@ class Trace(TorchDispatchMode):
             op.flops, op.bytes_moved = kernel.flops, kernel.bytes_moved
             op.dtype = kernel.dtype if kernel.flops else op.dtype
             self._hold(HOLDERS.get(phase, op.place), outputs)
-            self._writers |= {id(tensor.untyped_storage()): op for tensor in outputs}
             if first.numel() == 1 and (terms or phase == "backward"):
                 op.numbers = (*terms, first.item())
+        for key in (id(tensor.untyped_storage()) for tensor in outputs):
+            if kernel or key not in self._writers:  # a batch may be a view of an older tensor
+                self._writers[key] = op
         if phase == BETWEEN:
             self._note_forward(op, inputs)
         elif phase == "backward" and (node := torch._C._current_autograd_node()):

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch._dynamo.convert_frame import FRAME_COMPILE_COUNTER
 
-from ..support.errors import first_line
+from ..support.errors import UserError, first_line
 from .costs import find_costs
 from .estimates import replayed, slow_phases
 from .faults import find_faults, lost_updates, sample_16_bit_weights
@@ -53,7 +53,8 @@ class Visit:
         self.switches: list[Switch] = []
         self.notes: list[str] = []
         self.trying = ""  # the remedy that is on just now
-        self._estimates: tuple[list[Remedy], dict] | None = None
+        self.estimates: list[Remedy] = []
+        self.limit: dict = {}
         self.plan = self._plan()
 
     def _after_step(self) -> None:
@@ -154,29 +155,33 @@ class Visit:
         needed = steps * median(step.total for step in recent) + more_seconds
         return agreed(time.monotonic() - self.start + needed, self.steps.device) < self.seconds
 
-    def _estimate(self) -> tuple[list[Remedy], dict]:
-        if self._estimates is None:
-            self._estimates = [], {}
-            if self.timings.plain and self.seen.matmuls() and is_first_rank():
-                remedies = list(replayed(self.seen, self.findings, self.timings.base()))
-                self._estimates = remedies, find_limit(self.seen, self.timings.mean_step())
-        return self._estimates
+    def _estimate(self) -> None:
+        seen, timings = self.seen, self.timings
+        if not self.limit and timings.plain and seen.matmuls() and is_first_rank():
+            no_autocast = torch.autocast(seen.device.type, enabled=False)
+            with torch.enable_grad(), no_autocast, torch.device("cpu"):  # whatever the script set
+                self.limit = find_limit(seen, timings.mean_step())
+                self.estimates = list(replayed(seen, self.findings, timings.base()))
 
     def excuses(self, error: BaseException) -> bool:
         """Whether it is our doing that the script ended with this error."""
         if self.trying:
             self.notes.append(f"The script failed with {self.trying} on: {first_line(error)}")
-        elif self.saves.explain(error):
-            self.notes.append("The script stopped where it needed a file whose save was skipped.")
-        is_ours = self.trying or self.saves.explain(error) or self.times_stopped
-        return bool(is_ours and self.steps.count)
+        elif path := self.saves.missed_by(error):
+            self.notes.append(f"The script needed {path}, whose save was skipped.")
+            if not self.steps.count:
+                raise UserError(f"{self.notes[-1]} Run it once without the doctor.") from error
+        return bool(self.trying or self.saves.missed_by(error) or self.times_stopped)
 
     def report(self) -> Report:
         seen, timings, notes = self.seen, self.timings, list(self.notes)
-        estimates, limit = self._estimate()
+        self._estimate()
+        if not timings.plain and seen.operators:
+            timings.plain.append(timings.add(self.steps.last))
+            notes.append("Only a traced step could be timed, and tracing slows it.")
         slow = list(slow_phases(timings)) if len(timings.plain) > 1 else []
         remedies = [remedy for switch in self.switches if (remedy := switch.remedy(timings))]
-        remedies += estimates + [remedy for _, remedy in slow]
+        remedies += self.estimates + [remedy for _, remedy in slow]
         if not self.times_stopped and not self.trying:
             notes.append("The script ended before the doctor had finished. More steps tell more.")
         if seen.operators and not any(op.flops for op in seen.forward):
@@ -191,7 +196,7 @@ class Visit:
             self.findings + [finding for finding, _ in slow],
             sorted(remedies, key=lambda remedy: -remedy.ratio.gain),
             timings.mean_step() if timings.plain else {},
-            limit,
+            self.limit,
             seen.trace.peak,
             notes,
             self.saves.paths,

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from helpers import SLIGHT, TUNED, call, posix_only, spawn
+from forked import run_ranks
+from helpers import SCRIPTS, SLIGHT, TUNED, Result, call, posix_only, spawn
 from patients import DOCTOR, FAULTS, autocast, command, lines_of, marked_lines, read_report, write
 
 pytestmark = pytest.mark.slow
@@ -46,6 +47,7 @@ def test_a_script_that_fails_shows_its_own_traceback():
     [
         ({"steps": 0}, ["ended without an optimizer step"]),
         ({"batch": "time.sleep(999)"}, ["within 2 seconds", "patient.py:13", "--seconds"]),
+        ({"top": "torch.save({}, 'ids.pt'); torch.load('ids.pt')"}, ["ids.pt", "skipped"]),
         ({"top": "torch.multiprocessing.spawn(print)"}, ["torchrun"]),
     ],
 )
@@ -57,6 +59,15 @@ def test_wrong_arguments_are_refused():
     call(DOCTOR, "missing.py").refused("no script at", "missing.py")
     call(DOCTOR, "--json", "nowhere/report.json", write()).refused("--json", "folder")
     call(DOCTOR, "--seconds", "0", write()).refused("--seconds")
+
+
+def test_the_installed_names_lead_to_it():
+    Path("cell.py").write_text(
+        f"import gptspeed, runpy\nwith gptspeed.doctor(): runpy.run_path({write()!r})"
+    )
+    cli = str(SCRIPTS / "cli.py")
+    assert "watched 4 steps" in Result(*run_ranks([cli, "doctor", "patient.py"], 1, {})).ok().out
+    assert "watched 4 steps" in Result(*run_ranks(["cell.py"], 1, {})).ok().out
 
 
 def test_a_script_that_catches_everything_is_stopped_all_the_same():

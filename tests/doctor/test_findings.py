@@ -14,6 +14,7 @@ from common.measure.ratio import Ratio
 from helpers import ROOT
 from patients import FAULTS, SCALED, autocast, lines_of, marked_lines, remedies, write
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*(is not available|script_method)")
 HERE = "  # here"
 TF32 = 'torch.set_float32_matmul_precision("high")'
 BF16 = autocast("bfloat16")
@@ -83,7 +84,6 @@ PLANTED = [  # the kind, a script that has that fault alone, and its healthy twi
 ]
 
 
-@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
 @pytest.mark.parametrize(("kind", "planted", "twin"), PLANTED, ids=[case[0] for case in PLANTED])
 def test_a_planted_fault_is_found_at_its_line_and_its_twin_is_healthy(
     diagnose, kind, planted, twin
@@ -157,13 +157,19 @@ SLOW_LOADER = """class Slow(torch.utils.data.Dataset):
         time.sleep(0.1)  # here
         return inputs
 batches = iter(torch.utils.data.DataLoader(Slow(), batch_size=None))"""
+SLOW_SLICE = """def fetch():
+    time.sleep(0.1)  # here
+    return inputs[:300]"""
 SLOW_EVALUATION = """@torch.no_grad()
 def evaluate():
     model(inputs), time.sleep(0.3)"""
 
 
-def test_slow_data_is_named_at_the_line_that_takes_the_time(diagnose):
-    report = diagnose(top=SLOW_LOADER, batch="x = next(batches)", steps=10)
+@pytest.mark.parametrize(
+    ("top", "batch"), [(SLOW_LOADER, "next(batches)"), (SLOW_SLICE, "fetch()")]
+)
+def test_slow_data_is_named_at_the_line_that_takes_the_time(diagnose, top, batch):
+    report = diagnose(top=top, batch=f"x = {batch}", steps=10)
     assert lines_of(report, "slow_data") == [("slow_data", *marked_lines())]
     assert report["limit"] == "data" and report["remedies"][0]["name"] == "slow_data"
     assert sum(report["shares"].values()) == pytest.approx(1)
@@ -238,6 +244,14 @@ def test_a_step_is_one_update_of_the_main_optimizer(diagnose, parts):
     report = diagnose(**parts)
     assert report["steps"] == 4 and report["findings"] == []
     assert all(report["shares"][phase] > 0 for phase in ("backward", "optimizer"))
+
+
+def test_a_loop_that_ends_early_gets_what_could_be_learnt(diagnose, capsys):
+    report = diagnose(steps=2, **autocast("bfloat16", '"xpu"', HERE))
+    assert lines_of(report, *FAULTS) == [("dead_autocast", *marked_lines())]
+    assert sum(report["shares"].values()) == pytest.approx(1)
+    diagnose(steps=1)
+    assert "No fault found" not in capsys.readouterr().out
 
 
 def test_each_heading_is_in_the_chapter_and_each_name_in_the_manual():
