@@ -1,4 +1,4 @@
-"""Find the weights, the tokenizer and the edit with which a run starts."""
+"""Find the weights, the tokenizer and the edit with which a run starts, and check that it may."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -17,22 +17,10 @@ from ..edits.record import (
     training_edits,
 )
 from ..flags.options import Options
-from ..formats.bases import (
-    CHECKPOINTS,
-    model_path,
-    refuse_own_source,
-    refuse_what_runs_need,
-    remember_run,
-    run_folder_of,
-)
+from ..formats import bases
 from ..formats.checkpoint import Checkpoint
 from ..formats.runfolder import RunFolder
-from ..formats.weights import (
-    add_base_weights,
-    checksum_of,
-    load_pretrained,
-    merged,
-)
+from ..formats.weights import add_base_weights, checksum_of, load_pretrained, merged
 from ..model import GPTModel
 from ..support.errors import UserError
 from ..text.chat.template import with_template
@@ -104,22 +92,22 @@ def protect_base_models(plan: Plan) -> None:
     """Refuse a run that would replace a LoRA run's base model, or whose own base will not last."""
     out, options, base = plan.folder.path, plan.options, plan.start.base
     step = plan.start.saved.step if plan.start.saved else 0
-    changed = [out / name for name in CHECKPOINTS]
+    changed = [out / name for name in bases.CHECKPOINTS]
     later = (file for file in out.glob("step-*.pt") if file.stem[5:].isdecimal())
     changed += [file for file in later if int(file.stem[5:]) > step]
     if base and not step:
-        refuse_own_source(out, changed, [base["name"]])
-        path = model_path(base["name"])
-        is_replaced = path.is_dir() or path.name in CHECKPOINTS
-        if is_replaced and RunFolder(run_folder_of(path), plan.world).is_in_use():
+        bases.refuse_own_source(out, changed, [base["name"]])
+        path = bases.model_path(base["name"])
+        is_replaced = path.is_dir() or path.name in bases.CHECKPOINTS
+        if is_replaced and RunFolder(bases.run_folder_of(path), plan.world).is_in_use():
             raise UserError(
                 f"{path} is still being trained, and LoRA needs a base model that stays as it is. "
                 "Wait for that run to end, or give --init-from one of its step-N.pt files."
             )
     if base:
-        remember_run(out)
+        bases.remember_run(out)
     if step < plan.cfg.steps and not options.force and out.is_dir() and any(out.iterdir()):
-        refuse_what_runs_need(out, changed, own_run=out)
+        bases.refuse_what_runs_need(out, changed, own_run=out)
 
 
 def record_edits(plan: Plan, model: GPTModel) -> tuple[Edits, list[str]]:
@@ -145,7 +133,5 @@ def record_edits(plan: Plan, model: GPTModel) -> tuple[Edits, list[str]]:
             f"{plan.cfg.init_from} was trained with edits that this run does not have, so its "
             "weights start out in another model than the one that they were trained in"
         )
-    plan.folder.keep_sources(
-        edited_sources(model, plan.edit.function if plan.edit else None, edits)
-    )
+    plan.folder.keep_sources(edited_sources(model, getattr(plan.edit, "function", None), edits))
     return edits, warnings
