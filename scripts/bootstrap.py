@@ -180,7 +180,7 @@ def main() -> None:
         install("requirements-dev.txt")
         install("requirements-no-deps.txt", "--no-deps", "--ignore-requires-python")
         os.chdir(ROOT)
-        command = [str(PYTHON), "-m", "pytest", "-n", "2", *words]
+        command = [str(PYTHON), "-m", "pytest", "-n", "2", "--dist", "worksteal", *words]
     if os.name != "nt":
         os.execv(PYTHON, command)  # Ctrl-C and SIGTERM then reach the script itself
     signal.signal(signal.SIGINT, lambda *_: None)  # Windows sends Ctrl-C to the child as well
