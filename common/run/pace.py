@@ -25,7 +25,7 @@ def keep_to_minutes(run: Run) -> RunConfig:
     cfg, step = run.cfg, run.step
     # Also look after steps 1, 2, 4, 8 and so on, as a checkpoint may come before any stretch ends.
     is_due = step in cfg.pace or step.bit_count() == 1
-    if not cfg.minutes or not cfg.pace or run.saver.saved_step or not is_due:
+    if not cfg.minutes or not cfg.pace or run.saved_step or not is_due:
         return cfg
     seconds = run.seconds_at[step] = run.clock.train_seconds + run.clock.since_lap()
     current = bisect_left(cfg.pace, step)  # where the stretch that is under way ends

@@ -54,8 +54,8 @@ class Run:
         optimizer: torch.optim.Optimizer,
         scaler: torch.amp.GradScaler | None = None,
     ) -> None:
-        self.plan, self.options, self.world = plan, plan.options, plan.world
-        self.model, self.optimizer, self.folder = model, optimizer, plan.folder
+        self.plan, self.cfg, self.options, self.world = plan, plan.cfg, plan.options, plan.world
+        self.model, self.optimizer, self.scaler, self.folder = model, optimizer, scaler, plan.folder
         self.clock = Clock(plan.world.device)
         try:
             undo_outdated_swaps(model)
@@ -100,14 +100,14 @@ class Run:
                 raise UserError(f"Out of memory. {self._memory_advice()} {kept}") from error
 
     @property
-    def cfg(self) -> RunConfig:
-        return self.plan.cfg
+    def saved_step(self) -> int:
+        return self.saver.saved_step
 
     def record(self, cfg: RunConfig) -> RunConfig:
         """Note the settings that the script uses from now on, so that those are what is stored."""
-        if cfg != self.cfg:
+        if cfg != self.plan.cfg:
             self.plan = self.checkpoints.plan = replace(self.plan, cfg=cfg)
-            self.progress.steps = cfg.steps
+            self.cfg, self.progress.steps = cfg, cfg.steps
             with self.clock.aside("saving"):
                 self.folder.write_config(repeating_flags(cfg, self.options))
         return cfg
@@ -129,10 +129,11 @@ class Run:
             self.saver.judge_weights()  # later weights are measured against these
         self._evaluate_if_due()  # before any training, or if the last run died in it
         left = range(self.step + 1, self.cfg.steps + 1)
-        for line in self.evaluations[-1:] if left and not self.options.no_save else ():
-            if line["step"] == self.step and line.get("format_version") == 1:  # it kept no best.pt
-                model = whole_model(self.plan, self.model)
-                self.checkpoints.keep_if_best(model, self.step, line["val_loss"])
+        last = self.evaluations[-1] if self.evaluations else {}
+        kept_no_best = last.get("format_version") == 1 and last["step"] == self.step  # release 0.1
+        if left and kept_no_best and not self.options.no_save:
+            model = whole_model(self.plan, self.model)
+            self.checkpoints.keep_if_best(model, self.step, last["val_loss"])
         profiler = None
         if left and self.world.is_main and not self._reached_target():
             (self.folder.path / SUMMARY).unlink(missing_ok=True)  # that of a run being extended
@@ -230,7 +231,7 @@ class Run:
         """The other ranks may be dead, so rank 0 saves alone. Under 03 it has only its shards, and
         between two steps it may not know the others' last losses."""
         alone = self.world.size == 1 or (self._in_a_step and not is_sharded(self.model))
-        if not (alone and self.world.is_main and self.step > self.saver.saved_step):
+        if not (alone and self.world.is_main and self.step > self.saved_step):
             return
         self.world = self.checkpoints.world = World(self.world.device)
         self.optimizer.zero_grad()  # frees memory, in case that is what ran out
@@ -247,9 +248,9 @@ class Run:
         self.saver.save(self.step, last_chance=True)
         self.progress.close()
         text = f"Stopped after step {self.step}. {self.saver.what_is_kept()}"
-        if self.saver.saved_step and self.options.from_python:
+        if self.saved_step and self.options.from_python:
             text += f" To continue, pass out={str(self.folder.path)!r} and resume=True."
-        elif self.saver.saved_step:
+        elif self.saved_step:
             text += f" To continue:\n{self._resume_command}"
         self.progress.say(text)
         sys.exit(128 + max(self.world.gather(self.stop.signal)))

@@ -93,10 +93,8 @@ def _try_a_pass(run: Run, forward: Any, size: int, compiled: bool) -> tuple[bool
         elif is_out_of_memory(error) or not from_the_compiler:
             raise
         elif run.options.compile or sharded:  # 03 cannot try again in the middle of a pass
-            cause = first_line(error)
-            raise UserError(
-                f"--compile failed on this model ({cause}). Use --no-compile."
-            ) from None
+            message = f"--compile failed on this model ({first_line(error)}). Use --no-compile."
+            raise UserError(message) from None
         else:
             outcome = True, first_line(error)
     # DDP expects the gradients that it has seen used.

@@ -1,5 +1,6 @@
 """The training scripts, from the outside."""
 
+import copy
 import json
 import math
 import os
@@ -16,6 +17,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from common import session
 from common.formats.metrics import read_metrics, read_summary
 from common.run import evaluation, warmup
 from common.text.corpus import NAMED_TEXTS
@@ -321,6 +323,29 @@ def test_short_texts():
     call(TUNED, *QUICK, "--data", "story.txt", "--context-length", 128).refused(size, "needs 144")
     call(TUNED, *QUICK, "--data", "story.txt", "--epochs", 2, "--out", "run").ok()
     assert size // 10 < 16 and math.isfinite(read_summary(Path("run"))["val_loss"])
+
+
+def test_the_warm_up_only_returns_its_decisions_and_the_script_applies_them(monkeypatch):
+    one_pass, warm_up, seen = warmup._one_pass, session.warm_up, {}
+
+    def cramped(run, forward, batch, size):
+        if size > 1:
+            raise RuntimeError("out of memory")
+        one_pass(run, forward, batch, size)
+
+    def watched(run, forward):
+        planned, weights = run.cfg, copy.deepcopy(run.model.state_dict())
+        cfg = warm_up(run, forward)
+        torch.testing.assert_close(run.model.state_dict(), weights, rtol=0, atol=0)
+        seen["data"] = run.plan.data
+        seen["sizes"] = [each.micro_batch_size for each in (planned, run.plan.data, cfg)]
+        return cfg
+
+    monkeypatch.setattr(warmup, "_one_pass", cramped)
+    monkeypatch.setattr(session, "warm_up", watched)
+    call(TUNED, *SLIGHT, "--steps", 1, "--out", "run").ok()
+    assert seen["sizes"] == [4, 4, 1]
+    assert seen["data"].micro_batch_size == saved("run").cfg.micro_batch_size == 1
 
 
 def test_a_target_loss_ends_the_run_and_keeps_its_weights():
