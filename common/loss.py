@@ -128,7 +128,7 @@ def _refuse_second_derivative() -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(
             "create_graph=True needs a second derivative, which the chunked loss and the tuned "
-            "kernels do not have. Use the plain loss: --no-chunked-loss --no-tuned-kernels."
+            "kernels do not have. Use --no-chunked-loss --no-tuned-kernels --no-fused-attention."
         )
 
 
