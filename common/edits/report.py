@@ -16,6 +16,12 @@ from ..model import STOCK_WEIGHT, GPTModel
 from .record import Edits, some_parts
 from .stock import acting_swaps, swaps_of
 
+PASSES_OVER = {  # a function, and the inner layers' methods whose work it does itself
+    "fused_attend": {"": "causal_mask"},
+    "blockwise_attend": {"": "causal_mask"},
+    "fused_feed_forward": {"layers.1": "forward"},
+}
+
 
 def speedups_in(model: GPTModel) -> set[str]:
     """Those that act on at least one layer, read from the model itself."""
@@ -46,11 +52,17 @@ def edit_rows(model: GPTModel, edits: Edits) -> list[tuple[str, str]]:
 def kernel_rows(model: nn.Module) -> list[tuple[str, str]]:
     """Each function that runs in place of a plain method, with its file."""
     library, rows = Path(__file__).resolve().parents[1], []
-    for swap in (swap for layer in model.modules() for swap in acting_swaps(layer)):
+    passed_over: set[tuple[nn.Module, str]] = set()
+    swaps = [(layer, swap) for layer in model.modules() for swap in acting_swaps(layer)]
+    for layer, swap in sorted(swaps, key=lambda pair: pair[1].method == "causal_mask"):
+        if (layer, swap.method) in passed_over:
+            continue
         function: Any = swap.runs
         while isinstance(function, partial):
             function = function.func
         function = inspect.unwrap(function if inspect.isroutine(function) else type(function))
+        for path, method in PASSES_OVER.get(function.__name__, {}).items():
+            passed_over.add((layer.get_submodule(path), method))
         code = getattr(function, "__code__", None)
         file = Path(code.co_filename).resolve() if code else Path(str(function.__module__))
         place = file.relative_to(library).as_posix() if library in file.parents else file.name

@@ -172,17 +172,20 @@ def test_a_readers_own_loss_runs_and_is_named(script):
 @pytest.mark.parametrize("recipe", ["book", "modern"])
 @pytest.mark.parametrize("tuned", [True, False])
 def test_the_report_names_the_kernels_that_a_step_runs(monkeypatch, processor, recipe, tuned):
-    files, steps, end_step = set(), Run.steps, Run.end_step
+    called, steps, end_step = set(), Run.steps, Run.end_step
 
     def traced(run):
         for step in steps(run):
-            sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
+            sys.setprofile(lambda frame, *_: called.add(frame.f_code))
             yield step
 
     monkeypatch.setattr(Run, "steps", traced)
     monkeypatch.setattr(Run, "end_step", lambda *a: sys.setprofile(None) or end_step(*a))
     flags = ["--recipe", recipe, "--steps", 1, flag("tuned_kernels", tuned)]
     out = call(TUNED, *SLIGHT, "--precision", "auto", *flags).ok().out
+    files = {Path(code.co_filename) for code in called}
+    functions = re.findall(r"^Runs .*: (\w+) in", out, re.MULTILINE)
+    assert functions and set(functions) <= {code.co_name for code in called}
     ran = {file.name for file in files if file.parent == ROOT / "common" / "kernels"}
     named = set(re.findall(r"in kernels/(\w+\.py)", out))
     assert bool(ran) == tuned and named <= ran <= named | {"loss_tiles.py"}  # which has helpers
