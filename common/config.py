@@ -152,6 +152,9 @@ class RunConfig:
     share_spelling: bool = False
     average_weights: bool = False
     soften: float = 1.0  # the factor by which the logits shrink after the last step
+    prompt_field: list[str] = field(default_factory=list)
+    answer_field: str | None = None
+    system: str | None = None
 
     @property
     def tokens_per_step(self) -> int:

@@ -68,7 +68,8 @@ def score_text(
         notes: list[str] = []
         with world.fail_together(patient=True):
             sources, _ = find_sources(request.instructions, "--instructions")
-            records = read_instructions(sources, request, with_template(tokenizer), window, notes)
+            chatting = with_template(tokenizer, system=request.system)
+            records = read_instructions(sources, request, chatting, window, notes)
         size = batch_size or max(2048 // max(map(len, records)), 1)
         return evaluate_answers(model, records, precision, world, size, 0, True, lengths), notes
     with world.fail_together(patient=True):

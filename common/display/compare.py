@@ -16,7 +16,15 @@ MOST_IN_A_LABEL = 4
 FIRST = ("edits", "recipe", "preset", "optimizer", "lr", "precision")  # others follow from these
 ABOUT_KEEPING = ("eval_every", "save_every", "keep_every")
 NO_EFFECT = (*ABOUT_KEEPING, "dry_run", "reader", "computed_order", "pace")
-WHAT_IS_SCORED = ("data", "val_data", "val_tokens", "max_tokens", "eval_tokens", "text_field")
+WHAT_IS_SCORED: tuple[str, ...] = (
+    "data",
+    "val_data",
+    "val_tokens",
+    "max_tokens",
+    "eval_tokens",
+    "text_field",
+)
+WHAT_IS_SCORED += ("instructions", "prompt_field", "answer_field")
 
 
 @dataclass

@@ -67,6 +67,9 @@ class Options:
     # Other commands take these too, so text/request.py and arguments.py declare their flags.
     data: Sequence[str] | None = None
     instructions: Sequence[str] | None = None
+    prompt_field: Sequence[str] | None = None
+    answer_field: str | None = None
+    system: str | None = None
     encoding: str | None = None
     text_field: Sequence[str] | None = None
     max_tokens: int | None = None

@@ -101,6 +101,7 @@ def _refuse_conflicts(options: Options) -> None:
 
     sizes = given("preset", "vocab_size", *SHAPE) if options.init_from else []
     resume = options.resume
+    for_records = given("template", "prompt_field", "answer_field", "system")
     for_text = given("text_field", "val_tokens", "batch_tokens", "vocab_size")
     for_text += ["--shift-windows"] if options.shift_windows else []
     for_text += ["--recipe modern"] if options.recipe == "modern" else []
@@ -113,7 +114,7 @@ def _refuse_conflicts(options: Options) -> None:
         ),
         "--pace must list its steps in rising order.": options.pace
         and list(options.pace) != sorted(set(options.pace)),
-        "--template needs --instructions.": options.template
+        f"{' and '.join(for_records)} needs --instructions.": for_records
         and not (options.instructions or resume),
         "--lora needs --init-from, the model to adapt.": options.lora
         and not (options.init_from or resume),

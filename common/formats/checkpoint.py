@@ -22,7 +22,7 @@ FILE_NAME = "checkpoint.pt"
 PREVIOUS = "checkpoint-previous.pt"
 BEST = "best.pt"
 FORMAT = "gptspeed checkpoint"
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 
 @dataclass

@@ -28,9 +28,16 @@ def checkpoint_4_to_5(contents: dict) -> dict:
     return contents | {"format_version": 5, "edits": names}
 
 
+def checkpoint_5_to_6(contents: dict) -> dict:
+    """Format 5 knew records only by their usual fields, and added no system message."""
+    added: dict = {"prompt_field": [], "answer_field": None, "system": None}
+    return contents | {"format_version": 6, "cfg": contents["cfg"] | added}
+
+
 CHECKPOINT_MIGRATIONS = {  # by the version before
     1: checkpoint_1_to_2,
     2: checkpoint_2_to_3,
     3: checkpoint_3_to_4,
     4: checkpoint_4_to_5,
+    5: checkpoint_5_to_6,
 }

@@ -122,6 +122,7 @@ def choose_settings(
         "model": replace(model, drop_rate=first_given(options.dropout, dropout)),
         "speedups": Speedups(),
         "text_field": list(request.text_field),
+        "prompt_field": list(request.prompt_field),
         "tokenizer": start.tokenizer.name,
         "vocab_size": modern.vocab_to_learn(options, budget),
         "context_length": context,

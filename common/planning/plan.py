@@ -20,7 +20,7 @@ from ..measure.probe import LONG_SUM, check_long_matmuls, check_loss_scaler
 from ..measure.tasks import load_task
 from ..precision import Precision
 from ..support.errors import UserError
-from ..text.chat.dataset import open_instructions
+from ..text.chat.dataset import open_instructions, tuned_on
 from ..text.corpus import find_sources
 from ..text.dataset import Dataset, open_dataset, training_bytes
 from ..text.request import DataRequest
@@ -116,7 +116,9 @@ def design_run(
     shortest = _check_shape(options, start, budget, machine)
     with world.fail_together(patient=True):
         if request.instructions:
-            dataset: Dataset = open_instructions(request, start.tokenizer, shortest)
+            records = open_instructions(request, start.tokenizer, shortest)
+            start = start if saved else replace(start, tokenizer=tuned_on(records, start.tokenizer))
+            dataset: Dataset = records
         else:
             dataset = open_dataset(request, start.tokenizer, shortest, bool(vocab_size))
     if saved:

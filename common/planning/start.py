@@ -40,7 +40,9 @@ def choose_start(options: Options, request: DataRequest, vocab_size: int | None)
             return Start(learn_tokenizer(request, vocab_size), edit=edit)
         start = Start(load_tokenizer(options.tokenizer or "gpt2"), edit=edit)
     if request.instructions:
-        return replace(start, tokenizer=with_template(start.tokenizer, options.template))
+        return replace(
+            start, tokenizer=with_template(start.tokenizer, options.template, options.system)
+        )
     return start
 
 

@@ -3,7 +3,7 @@
 import argparse
 import codecs
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 
 # Python counts these as text encodings, but they spell host names and string literals.
@@ -18,11 +18,14 @@ class DataRequest:
     val_data: Sequence[str] = ()
     val_tokens: int | None = None
     max_tokens: int | None = None
-    reader: int = 4  # the version of the reading rules; a resumed run keeps those that it had
+    reader: int = 5  # the version of the reading rules; a resumed run keeps those that it had
     instructions: Sequence[str] = ()  # in place of `data`
+    prompt_field: Sequence[str] = ()
+    answer_field: str | None = None
+    system: str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("data", "val_data", "text_field", "instructions"):
+        for name in ("data", "val_data", "text_field", "instructions", "prompt_field"):
             if isinstance(value := getattr(self, name), str):  # "" is a name, not a missing one
                 object.__setattr__(self, name, (value,))
 
@@ -54,6 +57,7 @@ def add_data_options(
             help="in place of --data: records of instructions or conversations, of which only "
             "the answers count",
         )
+        add_record_options(add)
     add(
         "--encoding",
         type=text_encoding,
@@ -79,6 +83,25 @@ def add_data_options(
             metavar="N",
             help="validate on the last N tokens, or --val-data's first N (default: the last tenth)",
         )
+
+
+def add_record_options(add: Callable[..., object]) -> None:
+    """`add` is the add_argument of a parser or of a group."""
+    usual = "(default: the one that the model was tuned with, or a usual name)"
+    add(
+        "--prompt-field",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help=f"the field or column that holds a record's prompt; several are joined {usual}",
+    )
+    add("--answer-field", metavar="NAME", help=f"the one that holds its answer {usual}")
+    add(
+        "--system",
+        metavar="TEXT",
+        help="the system message of each conversation that has none of its own (default: the one "
+        "that the model was tuned with)",
+    )
 
 
 def text_encoding(name: str) -> str:

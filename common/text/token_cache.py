@@ -67,7 +67,7 @@ def cached_tokens(
     suffix = format_suffix(source.path.name)
     reading: tuple = (suffix, request.encoding, list(request.text_field))
     if request.reader > 2 and suffix in MAYBE_RECORDS:  # other files read as they always have
-        reading += (3 if suffix == ".json" else request.reader,)  # version 4 changed only CSV
+        reading += (3 if suffix == ".json" else min(request.reader, 4),)  # 4 changed only CSV
     key = hashlib.sha256(ascii((tokenizer.fingerprint, reading, content)).encode()).hexdigest()
     path = cache_folder(f"tokens-v{FORMAT_VERSION}") / f"{key[:32]}.bin"
 

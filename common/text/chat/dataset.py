@@ -1,10 +1,10 @@
 """From what --instructions names to the records that train and those that validate."""
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby
+from collections import Counter, defaultdict
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, groupby
 
 import numpy as np
 from tqdm import tqdm
@@ -13,15 +13,25 @@ from ...support.errors import UserError
 from ..corpus import Source, split_sources
 from ..dataset import Corpus, Dataset
 from ..documents import read_records
-from ..readers.fields import folded
+from ..readers.fields import folded, value_of
 from ..request import DataRequest
 from ..tokenizer import Tokenizer
 from ..wording import printable, quoted, some_of
-from .messages import ANSWER, CONVERSATION, FIELDS, Messages, Unusable, messages_of
-from .template import Template
+from .messages import (
+    ANSWER,
+    CONTEXT,
+    CONVERSATION,
+    FIELDS,
+    QUESTION,
+    Messages,
+    Unusable,
+    messages_of,
+)
+from .template import Template, tuned_with, with_template
 
 MOST_TOKENS = 2**28  # all are held in memory
 SHOWN_CHARACTERS = 600
+LONGEST_DEFAULT_SYSTEM = 20_000  # characters; it goes into the template, whose size is limited
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +39,7 @@ class Record:
     tokens: np.ndarray
     learnt: np.ndarray  # for each token, whether the loss covers it
     messages: Messages
+    file: str = ""
 
     def __len__(self) -> int:
         """The tokens that go through the model. The last is only a target."""
@@ -39,6 +50,7 @@ class Record:
 class InstructionSet(Dataset):
     train: list[Record]  # type: ignore[assignment]
     validation: list[Record]  # type: ignore[assignment]
+    fields: dict = field(default_factory=dict)  # the flags that named some
 
     def sequences(self, context_length: int) -> int:
         return len(self.train)
@@ -64,21 +76,64 @@ def open_instructions(request: DataRequest, tokenizer: Tokenizer, limit: int) ->
         train, held = records, read_instructions(val_sources, whole, tokenizer, limit, val_notes)
         notes += [f"validation: {note}" for note in val_notes]
     elif len(records) < 2:
-        raise UserError(f"{label} has one usable record, and validation needs another. Add more.")
+        why = "".join(f" We {note}." for note in notes if note.startswith("left out"))
+        raise UserError(
+            f"{label} has one usable record, and validation needs another.{why or ' Add more.'}"
+        )
     else:
-        boundary = len(records) - max(len(records) // 10, 1)
-        train, held = records[:boundary], records[boundary:]
-    seen = {record.tokens.tobytes() for record in train}
-    if repeated := sum(record.tokens.tobytes() in seen for record in held):
+        train, held = _split(records, request.reader)
+    seen = set(map(_question, train))
+    if repeated := sum(_question(record) in seen for record in held):
         notes.append(
-            f"warning: {repeated:,} of the {len(held):,} validation records are also trained on, "
-            "so the validation loss will flatter the model"
+            f"warning: the questions of {repeated:,} of the {len(held):,} validation records are "
+            "also trained on, so the validation loss will flatter the model"
         )
     content = hashlib.sha256(repr(len(train)).encode())
     for record in (*train, *held):
         content.update(record.tokens.tobytes() + record.learnt.tobytes())
     tokens, fingerprint = np.concatenate([r.tokens for r in records]), content.hexdigest()
-    return InstructionSet(Corpus(tokens, fingerprint, label, []), train, held, fingerprint, notes)
+    corpus = Corpus(tokens, fingerprint, label, [])
+    fields = {"prompt_field": list(request.prompt_field), "answer_field": request.answer_field}
+    return InstructionSet(corpus, train, held, fingerprint, notes, fields=fields)
+
+
+def _question(record: Record) -> bytes:
+    asked = [message["content"] for message in record.messages if message["role"] != "assistant"]
+    return hashlib.sha256(ascii(asked).encode()).digest()
+
+
+def _split(records: list[Record], rules: int) -> tuple[list[Record], list[Record]]:
+    """Hold out every tenth question of each file, with all the records that ask it."""
+    tenth = max(len(records) // 10, 1)
+    if rules < 5:
+        return records[:-tenth], records[-tenth:]
+    asking = defaultdict(list)
+    for number, record in enumerate(records):
+        asking[_question(record)].append(number)
+    # A question that fills much of the data must be learnt. The hashes shuffle the others.
+    groups = [asking[question] for question in sorted(asking) if len(asking[question]) <= tenth]
+    groups = groups or [[number] for number in range(len(records))]
+    files = {file: place for place, file in enumerate(dict.fromkeys(r.file for r in records))}
+    groups.sort(key=lambda group: files[records[group[0]].file])
+    held = set(chain(*groups[9::10] or groups[:1]))
+    train = [record for number, record in enumerate(records) if number not in held]
+    return train, [records[number] for number in sorted(held)]
+
+
+def tuned_on(records: InstructionSet, tokenizer: Tokenizer) -> Tokenizer:
+    """A copy that remembers how the records were put, so that later prompts are put alike."""
+    habits = {name: value for name, value in records.fields.items() if value}
+    openings = (record.messages[0] for record in (*records.train, *records.validation))
+    systems = Counter(m["content"] if m["role"] == "system" else None for m in openings)
+    if first := next(filter(None, systems), None):
+        is_default = len(systems) == 1 and len(first) <= LONGEST_DEFAULT_SYSTEM
+        habits["system" if is_default else "example_system"] = first
+    if Template(tokenizer).can_think:
+        answers = (record.messages[-1] for record in records.train)
+        habits["thinking"] = any(
+            "reasoning_content" in m or "</think>" in m["content"] for m in answers
+        )
+    return with_template(tokenizer, **habits)
 
 
 def read_instructions(
@@ -93,13 +148,15 @@ def read_instructions(
     records: list[Record] = []
     left_out: dict[str, list[str]] = defaultdict(list)
     too_long = f"are longer than the context of {limit:,} tokens (see --context-length)"
-    rows = _rows(sources, request, notes)
-    for place, row in tqdm(rows, "Reading records", disable=None, leave=False, delay=2):
+    unused_reasoning = 0
+    rows = read_conversations(sources, request, tokenizer, notes)
+    for file, place, messages in tqdm(rows, "Reading records", disable=None, leave=False, delay=2):
         try:
-            messages = messages_of(row)
+            if isinstance(messages, Unusable):
+                raise messages
             if sum(len(message["content"]) for message in messages) > 100 * limit:
                 raise Unusable(too_long)  # known without tokenising it
-            tokens, learnt = template.encode(messages)
+            tokens, learnt = template.encode(messages, request.reader)
             end = np.flatnonzero(learnt)[-1] + 1  # what follows the last end token affects nothing
             if end - 1 > limit:
                 raise Unusable(too_long)
@@ -114,7 +171,16 @@ def read_instructions(
                 f"The records have over {MOST_TOKENS:,} tokens, which is more than we hold in "
                 "memory. Read only the first ones, with --max-tokens."
             )
-        records.append(Record(tokens[:end], learnt[:end], messages))
+        records.append(Record(tokens[:end], learnt[:end], messages, file))
+        if thoughts := [m["reasoning_content"] for m in messages if "reasoning_content" in m]:
+            text = template.render(messages)
+            unused_reasoning += not all(thought.strip() in text for thought in thoughts)
+    rows.close()
+    if unused_reasoning:
+        notes.append(
+            f"the chat template leaves out a turn's reasoning_content in {unused_reasoning:,} "
+            "record(s). To have it learnt, move it into that turn's content"
+        )
     reasons = [
         printable(f"left out {len(places):,} record(s) that {reason}; the first is {places[0]}")
         for reason, places in left_out.items()
@@ -122,31 +188,81 @@ def read_instructions(
     if not records:
         label = some_of([source.label for source in sources])
         why = "; ".join(f"we {reason}" for reason in reasons) or "it is empty"
+        if left_out.keys() & {"have no answer", "have no instruction"}:
+            why += ". If their fields have other names, give --prompt-field and --answer-field"
         raise UserError(f"{label} has no record to learn from: {why}.")
     notes += reasons
     return records
 
 
+def read_conversations(
+    sources: Sequence[Source],
+    request: DataRequest,
+    tokenizer: Tokenizer,
+    notes: list[str],
+    to_answer: bool = False,
+) -> Generator[tuple[str, str, Messages | Unusable], None, None]:
+    """Each record's file, its place, and its messages or why it has none: see `messages_of`.
+
+    At the end, adds a note that counts whatever the records held besides.
+    """
+    unread: Counter[str] = Counter()
+    try:
+        for source in (source.fetched() for source in sources):
+            rows = _rows(source, request, tuned_with(tokenizer), notes, to_answer)
+            for number, (row, naming) in enumerate(rows, start=1):
+                place, rest = f"number {number:,} of {source.label}", set[str]()
+                try:
+                    messages: Messages | Unusable = messages_of(row, naming, rest, to_answer)
+                    unread.update(sorted(rest))
+                except Unusable as reason:
+                    messages = reason
+                yield source.label, place, messages
+    finally:
+        if counts := [f"{what} in {count:,} record(s)" for what, count in unread.most_common()]:
+            notes.append(printable(f"did not use {some_of(counts, 20)}"))
+
+
 def _rows(
-    sources: Sequence[Source], request: DataRequest, notes: list[str]
-) -> Iterator[tuple[str, object]]:
-    for source in (source.fetched() for source in sources):
-        rows = filter(None, read_records(source, request, FIELDS))
-        for number, row in enumerate(rows, start=1):
-            if number == 1 and isinstance(row, dict) and not _is_an_instruction(row):
+    source: Source, request: DataRequest, habits: dict, notes: list[str], to_answer: bool
+) -> Iterator[tuple[object, DataRequest]]:
+    """Each with the request that names its fields. The model's names apply if the file has them."""
+    asked = [name for name in (*request.prompt_field, request.answer_field) if name]
+    own_prompt, own_answer = habits.get("prompt_field", []), habits.get("answer_field")
+    names = [name for name in (*FIELDS, *asked, *own_prompt, own_answer) if name]
+    for number, row in enumerate(filter(None, read_records(source, request, names))):
+        if number == 0 and isinstance(row, dict):
+            if own_prompt and _has(row, *own_prompt) and not request.prompt_field:
+                request = replace(request, prompt_field=own_prompt)
+            if own_answer and _has(row, own_answer) and not request.answer_field:
+                request = replace(request, answer_field=own_answer)
+            if fault := _what_it_lacks(row, request, to_answer):
                 if source.may_lack_text:
                     notes.append(f"skipped {source.label}, which holds no instructions")
-                    break
+                    return
                 raise UserError(
-                    f"{source.label} has the fields {some_of([quoted(name) for name in row], 20)}. "
-                    "--instructions needs instruction and output, or prompt and completion, or "
-                    "messages, or conversations. Rename the fields, or give plain text as --data."
+                    f"{source.label} has {fault}. Its fields are "
+                    f"{some_of([quoted(name) for name in row], 20)}. Name the right ones with "
+                    "--prompt-field and --answer-field, or give plain text as --data."
                 )
-            yield f"number {number:,} of {source.label}", row
+        yield row, request
 
 
-def _is_an_instruction(row: dict) -> bool:
-    return not {*CONVERSATION, *ANSWER, "instruction"}.isdisjoint(map(folded, row))
+def _has(row: dict, *names: str) -> bool:
+    spelt = set(map(folded, row))
+    return all(folded(name) in spelt or value_of(row, name) is not None for name in names)
+
+
+def _what_it_lacks(row: dict, request: DataRequest, to_answer: bool) -> str:
+    answer = None if to_answer else request.answer_field
+    for name in filter(None, (*request.prompt_field, answer)):
+        if not _has(row, name):
+            return f"no field {quoted(name)}"
+    usual = (*QUESTION, *CONTEXT) if to_answer else (*ANSWER, "instruction")
+    is_named = request.prompt_field if to_answer else answer
+    if is_named or any(_has(row, name) for name in (*CONVERSATION, *usual)):
+        return ""
+    return "no instruction and output, prompt and completion, messages or conversations"
 
 
 def marked_text(record: Record, tokenizer: Tokenizer) -> str:

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ...support.errors import UserError, first_line
+from ..request import DataRequest
 from ..tokenizer import Tokenizer
 from .messages import Messages, Unusable, is_answer
 
@@ -36,13 +37,22 @@ MARK = "\ue000"  # stands for an answer while we look for its place in the text
 ADVICE = "Use --template plain."
 
 
-def with_template(tokenizer: Tokenizer, name: str | None = None) -> Tokenizer:
-    """A copy with the template so named. With no name it keeps its own, or else gets `plain`."""
+def with_template(
+    tokenizer: Tokenizer, name: str | None = None, system: str | None = None, **habits: object
+) -> Tokenizer:
+    """A copy with the template so named. With no name it keeps its own, or else gets `plain`.
+
+    `system` and the other `habits` join those that the model was tuned with: see `tuned_with`.
+    """
     config, generation = dict(tokenizer.config), dict(tokenizer.generation)
     if name or not config.get("chat_template"):
         start = "".join(tokenizer.spellings[token] for token in tokenizer.start_tokens)
         config["chat_template"] = start + TEMPLATES[name or "plain"]
         config["eos_token"] = tokenizer.spellings[tokenizer.role_id("eos")]
+    before = tuned_with(tokenizer)
+    if habits := before | habits | ({} if system is None else {"system": system}):
+        source = _source(config).removeprefix(_defaults(before))
+        config |= {"tuned_with": habits, "chat_template": _defaults(habits) + source}
     if "strftime_now" in str(config["chat_template"]):  # or a run could not be resumed tomorrow
         config.setdefault("chat_template_date", date.today().isoformat())
     result = copy.copy(tokenizer)
@@ -56,6 +66,37 @@ def with_template(tokenizer: Tokenizer, name: str | None = None) -> Tokenizer:
     return result
 
 
+def tuned_with(tokenizer: Tokenizer) -> dict:
+    """What a run remembers of its records. Any of these may be absent.
+
+    system: the message of a conversation that has none. thinking: False if no answer had any.
+    example_system: one of the records' system messages, if they differed.
+    prompt_field, answer_field: the flags.
+    """
+    return tokenizer.config.get("tuned_with", {})
+
+
+def _defaults(habits: dict) -> str:
+    """A template's first statements. So transformers and llama.cpp prompt an export as we do."""
+    source = ""
+    if habits.get("system"):
+        text = json.dumps(habits["system"], ensure_ascii=False).replace("{%", '{" + "%')
+        source += "{% if messages[0].role != 'system' %}{% set messages = "
+        source += "[{'role': 'system', 'content': " + text + "}] + messages %}{% endif %}"
+    if habits.get("thinking") is False:
+        source += (
+            "{% if enable_thinking is undefined %}{% set enable_thinking = false %}{% endif %}"
+        )
+    return source
+
+
+def _source(config: dict) -> str:
+    source = config["chat_template"]
+    if isinstance(source, list):  # several, by name
+        return next((t["template"] for t in source if t["name"] == "default"), "")
+    return source
+
+
 class Template:
     """Renders as transformers' `apply_chat_template` does."""
 
@@ -65,9 +106,8 @@ class Template:
         from .sandbox import LimitedTemplate
 
         self.tokenizer, config = tokenizer, tokenizer.config
-        source = config["chat_template"]
-        if isinstance(source, list):  # several, by name
-            source = next((t["template"] for t in source if t["name"] == "default"), "")
+        source = _source(config)
+        self.can_think = "enable_thinking" in source  # Qwen3's switch
         # transformers' own tags around an answer print nothing.
         source = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", source)
         source = re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", source)
@@ -91,29 +131,39 @@ class Template:
             )
         self.end_token: int = ends[0]
 
-    def render(self, messages: Messages, to_answer: bool = False) -> str:
+    def render(self, messages: Messages, to_answer: bool = False, **switches: bool) -> str:
         """`to_answer` adds the opening of the assistant's turn."""
         try:
-            return self._template.render(messages=messages, add_generation_prompt=to_answer)
+            return self._template.render(
+                messages=messages, add_generation_prompt=to_answer, **switches
+            )
         except UserError:  # a limit ends the run, or every record would take as long
             raise
         except Exception as error:  # it is a program, and may raise anything
             raise Unusable(f"the chat template refuses ({first_line(error)})") from None
 
-    def prompt(self, messages: Messages) -> list[int]:
-        return self.tokenizer.encode_chat(self.render(messages, to_answer=True)).tolist()
+    def prompt(self, messages: Messages, **switches: bool) -> list[int]:
+        return self.tokenizer.encode_chat(self.render(messages, True, **switches)).tolist()
 
-    def encode(self, messages: Messages) -> tuple[np.ndarray, np.ndarray]:
+    def encode(
+        self, messages: Messages, rules: int = DataRequest.reader
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The tokens, and for each whether it is learnt: part of an answer, or its end token."""
         text = self.render(messages)
         tokens = self.tokenizer.encode_chat(text)
         learnt, ends = np.zeros(len(tokens), bool), np.flatnonzero(tokens == self.end_token)
+        mark, used = MARK, set(text)
+        while mark in used and rules > 4:
+            mark = chr(ord(mark) + 1)
+        # With thinking off, the prompt ends in an empty think block, which is then not learnt.
+        thinking = [{"enable_thinking": on} for on in (False, True)]
+        ways = thinking if self.can_think and rules > 4 else [{}]
         for turn in (n for n, message in enumerate(messages) if n and is_answer(message)):
             # A template may trim or rewrite an answer, so find it by what stands around it.
-            marked = [*messages[:turn], {"role": "assistant", "content": MARK}]
-            before, _, after = self.render(marked + messages[turn + 1 :]).rpartition(MARK)
-            prompt = self.render(messages[:turn], to_answer=True)
-            prompt = prompt if text.startswith(prompt) else text[: _shared_length(before, text)]
+            marked = [*messages[:turn], {"role": "assistant", "content": mark}]
+            before, _, after = self.render(marked + messages[turn + 1 :]).rpartition(mark)
+            prompts = (self.render(messages[:turn], True, **switches) for switches in ways)
+            prompt = next(filter(text.startswith, prompts), text[: _shared_length(before, text)])
             stop = len(text) - _shared_length(after[::-1], text[::-1])
             # A token that is partly prompt and partly answer counts as answer.
             first = _shared_length(self.tokenizer.encode_chat(prompt).tolist(), tokens.tolist())
