@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..support.errors import UserError, printable
+from .patches import changed
 from .places import DOCTOR, current_stack
 from .visit import Enough, Visit, is_first_rank
 
@@ -65,12 +66,9 @@ def run_script(script: Path, words: list[str], seconds: float, json_file: Path |
 
     def end_if_stuck() -> None:
         """An exception cannot stop a script that sleeps, compiles or catches everything."""
-        while not (why := why_stuck(visit)) and not reporting.locked():
+        while not (why := why_stuck(visit)):
             time.sleep(0.1)
-        if not reporting.acquire(blocking=False):
-            threading.main_thread().join()
-            time.sleep(3)  # a thread of the script's must not keep the process alive
-            exit_at_once(0 if visit.steps.count and not status else 1)
+        reporting.acquire()
         try:
             if visit.steps.count:
                 visit.notes.append(why)
@@ -81,7 +79,7 @@ def run_script(script: Path, words: list[str], seconds: float, json_file: Path |
             else:
                 time.sleep(3)  # or torchrun would end the first rank before it has spoken
         finally:
-            exit_at_once(0 if visit.steps.count else 1)
+            exit_at_once(failed=not visit.steps.count)
 
     undo = ExitStack()  # never closed: a save that the script left for its exit is skipped too
     visit = Visit(undo, seconds)
@@ -101,6 +99,8 @@ def run_script(script: Path, words: list[str], seconds: float, json_file: Path |
             status = 1
     reporting.acquire()
     visit.plan.close()
+    failed = bool(status or not visit.steps.count)
+    threading.Thread(target=end_lingering_threads, args=(failed,), daemon=True).start()
     if visit.steps.count:
         report()
     if status:
@@ -115,7 +115,8 @@ def why_stuck(visit: Visit) -> str:
         return "The script caught the doctor's signal to stop, so it was ended by force."
     if late < (GRACE_SECONDS if visit.steps.count else 0):
         return ""
-    stack = current_stack(sys._current_frames().get(visit.steps.thread))
+    with changed(sys.setswitchinterval, sys.getswitchinterval(), 1.0):  # so that it stands still
+        stack = current_stack(sys._current_frames()[threading.main_thread().ident or 0])
     place = stack.own(stack.compiled_depth)
     if visit.steps.count:
         doing = f"while trying {visit.trying}" if visit.trying else f"at {place}"
@@ -126,10 +127,17 @@ def why_stuck(visit: Visit) -> str:
     )
 
 
-def exit_at_once(status: int) -> NoReturn:
+def end_lingering_threads(failed: bool) -> None:
+    """Python would wait for ever for a thread of the script's, such as one that fetches batches."""
+    threading.main_thread().join()
+    time.sleep(3)
+    exit_at_once(failed)
+
+
+def exit_at_once(failed: bool) -> NoReturn:
     for worker in multiprocessing.active_children():
         worker.terminate()
-    os._exit(status)
+    os._exit(failed)
 
 
 def print_own_traceback(error: Exception) -> None:

@@ -1,4 +1,4 @@
-"""Stand between a script and one of torch's functions, for a while."""
+"""Change one of torch's functions or settings, for a while."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,3 +22,12 @@ def intercept(owner: Any, name: str, handler: Callable) -> Iterator[None]:
     finally:
         is_active = False
         setattr(owner, name, original)
+
+
+@contextmanager
+def changed(set_value: Callable, usual: Any, value: Any) -> Iterator[None]:
+    set_value(value)
+    try:
+        yield
+    finally:
+        set_value(usual)

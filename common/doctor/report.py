@@ -155,9 +155,12 @@ class Report:
             lines += [f"  Together, {', '.join(names[:-1])} and {names[-1]}: about {gain:.2f}x."]
         if unclear := [f"{r.name} {r.ratio}" for r in self.remedies if r not in gaining]:
             lines += [f"  No clear gain: {', '.join(unclear)}."]
+        timed = {*FAULTS, *(remedy.name for remedy in self.remedies)}
+        untimed = [f for f in self.findings if f.fix and f.kind not in timed]
+        lines += [f'  Not timed: {f.place}  {f.fix}  See "{HEADINGS[f.kind]}".' for f in untimed]
         if any(remedy.name == "allocator" for remedy in self.remedies) and len(self.remedies) > 1:
             lines += ["  The other gains are on top of the allocator's."]
-        if gaining:
+        if gaining or untimed:
             lines += ["  The parts in quotes are in the chapter, ch05_training_speed/README.md."]
         return lines or ["  Nothing that the doctor could time."]
 

@@ -1,12 +1,14 @@
 """Find the steps of a loop that we did not write, and time them.
 
 torch tells us when backward and the optimizer start and end. Nothing tells us what the script does
-in between, so a second thread looks at its stack a few hundred times a step.
+in between, so its stack is sampled a few dozen times a step.
 """
 
+import signal
 import sys
 import threading
 import time
+from _thread import interrupt_main
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -25,6 +27,7 @@ from .patches import intercept
 from .places import Stack, current_stack
 
 BETWEEN = "between"  # the phase that is neither backward nor the optimizer
+SAMPLE_SIGNAL = signal.SIGBREAK if sys.platform == "win32" else signal.SIGPROF  # never really sent
 
 
 @dataclass(eq=False)
@@ -46,11 +49,11 @@ class Steps:
     def __init__(self, undo: ExitStack, after_step: Callable[[], None]) -> None:
         self.after_step = after_step
         self.optimizers: list[Optimizer] = []
-        self.device, self.thread = torch.device("cpu"), threading.get_ident()
+        self.device = torch.device("cpu")
         self.count = 0
         self.last, self.current = Step(), Step()
         self.phase, self.stack = BETWEEN, Stack()  # and the call that began the phase
-        self._mark, self._depth = time.perf_counter(), 0
+        self._mark, self._sampled, self._depth = time.perf_counter(), 0.0, 0
         self._updated: list[Optimizer] = []  # in this step
         uncompiled, stopped = torch.compiler.disable, threading.Event()
         undo.enter_context(register_optimizer_step_pre_hook(uncompiled(self._before_update)))
@@ -58,10 +61,13 @@ class Steps:
         backward = uncompiled(self._backward)
         undo.enter_context(intercept(torch.autograd, "_engine_run_backward", backward))
         undo.enter_context(intercept(torch.amp.GradScaler, "step", self._scaled_update))
-        undo.callback(sys.setswitchinterval, sys.getswitchinterval())
-        sys.setswitchinterval(0.0002)  # or Python would keep the sampling thread waiting for 5 ms
-        undo.callback(stopped.set)
-        threading.Thread(target=self._sample, args=(stopped,), daemon=True).start()
+        if threading.current_thread() is threading.main_thread():
+            usual = signal.signal(SAMPLE_SIGNAL, uncompiled(self._sample))
+            undo.callback(signal.signal, SAMPLE_SIGNAL, usual)
+            timer = threading.Thread(target=self._ask_for_samples, args=(stopped,), daemon=True)
+            timer.start()
+            undo.callback(timer.join)
+            undo.callback(stopped.set)
 
     @property
     def is_recording_a_graph(self) -> bool:
@@ -116,7 +122,7 @@ class Steps:
         # If the first one falls silent, it was only a trial, or an earlier stage of training.
         if not self.optimizers or self._updated.count(optimizer) > (2 if self.count < 2 else 11):
             self.optimizers, self._updated, self.count = [optimizer], [], 0
-            self.device, self.thread = weights_of(optimizer)[0].device, threading.get_ident()
+            self.device = weights_of(optimizer)[0].device
         if optimizer is self.optimizers[0] and not self.is_recording_a_graph:
             self.optimizers = list(dict.fromkeys([optimizer, *self._updated]))
             self.phase, self.last, self._updated = "doctor", self.current, []
@@ -134,14 +140,17 @@ class Steps:
             self.current, self._mark = Step(), time.perf_counter()
         return result
 
-    def _sample(self, stopped: threading.Event) -> None:
-        before = time.perf_counter()
-        while not stopped.wait(min(max(self.last.total / 300, 0.001), 0.01)):
-            moment = time.perf_counter()
+    def _ask_for_samples(self, stopped: threading.Event) -> None:
+        """Reading the stack of another thread can crash Python, so that thread reads its own."""
+        while not stopped.wait(min(max(self.last.total / 50, 0.001), 0.05)):
             if self.phase == BETWEEN and self.count:
-                stack = current_stack(sys._current_frames().get(self.thread))
-                self.current.samples.append((stack, moment - before))
-            before = moment
+                interrupt_main(SAMPLE_SIGNAL)
+
+    def _sample(self, *signal_arguments: Any) -> None:
+        """Runs as soon as the script's current call returns, and so still on that call's line."""
+        if self.phase == BETWEEN:
+            since, self._sampled = max(self._sampled, self._mark), time.perf_counter()
+            self.current.samples.append((current_stack(), self._sampled - since))
 
 
 def weights_of(*optimizers: Optimizer) -> list[torch.Tensor]:

@@ -19,7 +19,7 @@ from ..measure.ratio import paired_ratio
 from .costs import can_be_fused
 from .faults import AUTOCAST, TF32_ON, tf32_would_act
 from .findings import FEWER_BITS, ROUNDING, Evidence, Finding, Remedy
-from .patches import intercept
+from .patches import changed, intercept
 from .places import Place, Stack
 from .steps import Step
 from .timings import Timings
@@ -85,15 +85,6 @@ def find_switches(seen: Evidence, findings: list[Finding], is_alone: bool) -> It
         code = [(call, "model = torch.compile(model)  # before the loop")]
         compiled = torch.compile(model.forward)  # the work is done at its first call
         yield Switch("compile", partial(called_as, model, compiled), code)
-
-
-@contextmanager
-def changed(set_value: Callable, usual: Any, value: Any) -> Iterator[None]:
-    set_value(value)
-    try:
-        yield
-    finally:
-        set_value(usual)
 
 
 @contextmanager

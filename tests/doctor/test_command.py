@@ -75,6 +75,11 @@ def test_a_script_that_catches_everything_is_stopped_all_the_same():
     assert "ended by force" in command(write(update=update, steps=10**9)).ok().out
 
 
+def test_a_thread_that_the_script_left_running_does_not_keep_it_alive():
+    top = "import threading; threading.Thread(target=time.sleep, args=(999,)).start()"
+    command(write(top=top)).ok()
+
+
 @posix_only
 def test_a_compiled_model_and_update_with_loader_workers_are_seen_into():
     top = "loader = torch.utils.data.DataLoader(torch.ones(2, 300, 32), None, num_workers=1, "
