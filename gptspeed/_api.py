@@ -2,10 +2,11 @@
 
 import gc
 import hashlib
+import json
 import os
 import threading
 from argparse import ArgumentTypeError
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from importlib import import_module
@@ -14,8 +15,10 @@ from typing import Any
 
 import torch
 
+from .common.commands.answering import Answerer, AnswersFile, with_progress
 from .common.commands.conversation import Conversation
 from .common.commands.inference import inference_precision, open_model, score_text, scoring_window
+from .common.commands.judging import Exam
 from .common.distributed import World, one_process
 from .common.edits.stock import undo_outdated_swaps
 from .common.flags.arguments import non_negative, path, real, whole
@@ -32,6 +35,8 @@ from .common.model import GPTModel
 from .common.precision import Precision, select_device
 from .common.support.errors import UserError, explain
 from .common.support.storage import cache_folder, write_text
+from .common.text.chat.messages import Unusable, messages_of
+from .common.text.chat.template import tuned_with
 from .common.text.request import DataRequest
 from .common.text.tokenizer import END_OF_TEXT, Tokenizer
 
@@ -40,6 +45,7 @@ __all__ = ["Model", "Result", "UserError", "load", "train"]
 Location = str | os.PathLike
 Text = str | Sequence[str]  # one document, or several
 EditFunction = Callable[[GPTModel], object]
+_RECORD_FLAGS = ("prompt_field", "answer_field", "system")
 _ONE_AT_A_TIME = threading.RLock()  # the random generator and TF32 belong to the whole process
 
 
@@ -63,7 +69,7 @@ def train(
     `01_opt_single_gpu.py --data my.txt --n-layers 2 --no-compile`."""
     script = import_module("gptspeed.ch05_training_speed.01_opt_single_gpu")
     with _restoring_tf32_and_explaining(), torch.random.fork_rng(devices=[]), torch.enable_grad():
-        flags = _with_text(_with_text(flags, "data", text), "val_data", val_text)
+        flags = _with_text(_with_text(_with_records(flags), "data", text), "val_data", val_text)
         parser = build_parser("train")
         given = given_flags(parser, as_words(flags, parser))
         given |= {} if edit is None else {"edit": _edit(edit)}
@@ -130,6 +136,8 @@ class Model:
         top_p: float = 1.0,
         seed: int = 123,
         template: str | None = None,
+        system: str | None = None,
+        thinking: bool | None = None,
     ) -> str:
         """The answer to one message, or to a list of {"role": ..., "content": ...} dicts."""
         turns = [{"role": "user", "content": message}] if isinstance(message, str) else message
@@ -143,14 +151,80 @@ class Model:
                 "message must be a str, or a list of dicts that each have a role and a content. "
                 "The last role must be user."
             )
-        if template not in (None, *TEMPLATES):
-            raise UserError(f"template must be one of {', '.join(TEMPLATES)}, not {template!r}.")
         sampling = _sampling(temperature, top_k, top_p, seed)
         count = _checked("max_new_tokens", max_new_tokens, whole(0))
         with self._running():
-            conversation = Conversation(self.module, self.tokenizer, self.precision, template)
+            conversation = self._conversation(template, system, thinking)
             conversation.messages = list(turns[:-1])
             return "".join(conversation.answer(turns[-1]["content"], count, sampling))
+
+    def answer(
+        self,
+        prompts: Iterable[str | dict | list],
+        max_new_tokens: int = 256,
+        *,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int = 123,
+        template: str | None = None,
+        system: str | None = None,
+        thinking: bool | None = None,
+    ) -> list[str]:
+        """The answer to each prompt, record or list of messages, as `chat` gives it, but faster."""
+        if isinstance(prompts, str | dict) or not isinstance(prompts, Iterable):
+            raise UserError("prompts must be a list. For one prompt, use chat or [prompt].")
+        sampling = _sampling(temperature, top_k, top_p, seed)
+        count = _checked("max_new_tokens", max_new_tokens, whole(0))
+        own_fields = tuned_with(self.tokenizer).get("prompt_field", ())
+        questions = []
+        for number, prompt in enumerate(prompts):
+            record = {"prompt": prompt} if isinstance(prompt, str) else prompt
+            has_own = isinstance(record, dict) and record.keys() >= set(own_fields)
+            request = DataRequest(prompt_field=own_fields if has_own else ())
+            try:
+                questions.append(messages_of(record, request, to_answer=True))
+            except Unusable as reason:
+                raise UserError(f"prompts[{number}] is among records that {reason}.") from None
+        with self._running():
+            answerer = Answerer(self._conversation(template, system, thinking), count, sampling)
+            lines = with_progress(answerer.answers(questions), len(questions))
+            return [line["answer"] for line in lines]
+
+    def _conversation(
+        self, template: str | None, system: str | None, thinking: bool | None = None
+    ) -> Conversation:
+        if template not in (None, *TEMPLATES):
+            raise UserError(f"template must be one of {', '.join(TEMPLATES)}, not {template!r}.")
+        if not isinstance(system, str | None) or not isinstance(thinking, bool | None):
+            raise UserError("system must be a str, and thinking True or False.")
+        return Conversation(self.module, self.tokenizer, self.precision, template, system, thinking)
+
+    def judge(
+        self,
+        instructions: Location | Iterable,
+        max_new_tokens: int = 256,
+        *,
+        answers: Location | None = None,
+        generate: bool = False,
+        thinking: bool | None = None,
+        **flags: Any,
+    ) -> dict:
+        """Answer the records, and score the answers as evaluate.py does. `answers` names a file
+        for them. The result has them too, under that name."""
+        if others := [name for name in flags if name not in ("encoding", *_RECORD_FLAGS)]:
+            raise UserError(f"judge has no use for {others[0]}. Leave it out.")
+        count = _checked("max_new_tokens", max_new_tokens, whole(0))
+        with self._running():
+            parser, flags = build_parser("train"), flags | {"instructions": instructions}
+            args = parser.parse_args(as_words(_with_records(flags), parser))
+            conversation = self._conversation(None, args.system, thinking)
+            exam = Exam.read(DataRequest.from_flags(args), conversation, generate)
+            exam.file = None if answers is None else AnswersFile(_location("answers", answers))
+            score = exam.sit(self.source, conversation, count)
+            if exam.file:
+                exam.file.finish()
+            return score | {"answers": exam.given[0]}
 
     def evaluate(
         self,
@@ -162,14 +236,15 @@ class Model:
         **flags: Any,
     ) -> Score | dict:
         """Score the whole of some files or of a text. Or score a task, whose file is `data`."""
-        allowed = () if task else ("encoding", "text_field", "max_tokens", "instructions")
+        allowed: tuple = () if task else ("encoding", "text_field", "max_tokens", "instructions")
+        allowed += _RECORD_FLAGS if "instructions" in flags else ()
         if others := [name for name in flags if name not in allowed]:
             raise UserError(f"evaluate has no use for {others[0]} here. Leave it out.")
         if data is None and text is None and task is None and "instructions" not in flags:
             raise UserError("evaluate needs something to score. Give data, text or task.")
         with self._running():
             parser = build_parser("train")
-            flags = _with_text(flags | {"data": data, "task": task}, "data", text)
+            flags = _with_text(_with_records(flags) | {"data": data, "task": task}, "data", text)
             args = parser.parse_args(as_words(flags | {"context_length": context_length}, parser))
             window = scoring_window(self.module, args.context_length)
             where = window, self.precision, World(self.device)
@@ -235,10 +310,32 @@ def _with_text(flags: dict, name: str, text: Text | None) -> dict:
         raise UserError("text must be a str, or a list of them with one for each document.")
     if not any(document.strip() for document in documents):
         raise UserError("text is empty. Give some text.")
-    joined = END_OF_TEXT.join(documents).encode(errors="replace")
-    file = cache_folder("texts-v1") / f"{hashlib.sha256(joined).hexdigest()[:16]}.txt"
-    write_text(file, joined.decode())
-    return flags | {name: file}
+    return flags | {name: _in_the_cache(END_OF_TEXT.join(documents), ".txt")}
+
+
+def _with_records(flags: dict) -> dict:
+    """So do records from memory: dicts, or lists of messages."""
+    for name in ("instructions", "val_data"):
+        value = flags.get(name)
+        if isinstance(value, str | dict | os.PathLike) or not isinstance(value, Iterable):
+            continue
+        items = list(value)
+        flags = flags | {name: items}
+        if any(isinstance(item, dict | list) for item in items):
+            records = ({"messages": item} if isinstance(item, list) else item for item in items)
+            try:
+                lines = "".join(f"{json.dumps(record)}\n" for record in records)
+            except (TypeError, ValueError) as error:
+                raise UserError(f"{name} holds what is not text or JSON: {error}.") from None
+            flags[name] = _in_the_cache(lines, ".jsonl")
+    return flags
+
+
+def _in_the_cache(text: str, suffix: str) -> Path:
+    content = text.encode(errors="replace")
+    file = cache_folder("texts-v1") / f"{hashlib.sha256(content).hexdigest()[:16]}{suffix}"
+    write_text(file, content.decode())
+    return file
 
 
 def _sampling(temperature: float, top_k: int | None, top_p: float, seed: int) -> Sampling:

@@ -14,7 +14,7 @@ from common.support.errors import UserError, clear_errors
 from common.support.storage import write_text
 
 PARTS = ("throughput", "sampling", "quality", "precisions", "tokenising", "faults")
-MORE_PARTS = ("race", "scoring", "sharding", "finetuning", "answers", "card")
+MORE_PARTS = ("race", "scoring", "sharding", "finetuning", "answers", "answering", "spam", "card")
 
 
 def build_parser() -> Parser:
@@ -37,8 +37,8 @@ def build_parser() -> Parser:
         nargs="+",
         action="extend",
         metavar="PATH",
-        help="the text (default: the built-in one), or for finetuning and answers the records "
-        "(default: chapter 7's)",
+        help="the text (default: the built-in one), or for finetuning, answers and answering "
+        "the records (default: chapter 7's), or for spam the folder of chapter 6's files",
     )
     add(
         "--out",
@@ -93,7 +93,7 @@ def build_parser() -> Parser:
         default="lambada",
         help="the task whose examples are in --data",
     )
-    add = parser.add_argument_group("quality and answers").add_argument
+    add = parser.add_argument_group("quality, answers and spam").add_argument
     add("--seeds", type=whole(1), default=3, help="the number of runs of each recipe")
     add("--book-steps", type=whole(1), default=400, help="the steps of 00 that set the target")
     add(
@@ -140,7 +140,9 @@ def main() -> None:
         throughput,
         tokenising,
     )
+    from bench.finetuning.answering import compare_answering
     from bench.finetuning.answers import judge_answers
+    from bench.finetuning.spam import classify_spam
     from bench.finetuning.speed import compare_finetuning
     from common.display.report import versions
     from common.precision import choose_precision, detect_hardware, select_device
@@ -172,6 +174,8 @@ def main() -> None:
         "sharding": lambda: sharding.compare_sharding(repeated, device),
         "finetuning": lambda: compare_finetuning(args, device),
         "answers": lambda: judge_answers(args),
+        "answering": lambda: compare_answering(args, precision, device),
+        "spam": lambda: classify_spam(args),
         "card": lambda: card.measure_card(as_given, chosen, device, out),
         "faults": lambda: faults.fault_runs(args.kills),
     }

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import sys
+from argparse import BooleanOptionalAction, Namespace
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -13,6 +14,7 @@ from common.flags.arguments import (
     add_device_options,
     add_model_options,
     model_options,
+    path,
     whole,
 )
 from common.support.errors import UserError, clear_errors, printable
@@ -20,13 +22,17 @@ from common.text.request import DataRequest, add_data_options
 
 TEXT_LINE = (
     "loss {loss:.4f}, perplexity {perplexity:,.2f}, {bits_per_byte:.4f} bits a byte, "
-    "accuracy {accuracy:.2%} ({correct:,} of {tokens:,} tokens)"
+    "next-token accuracy {accuracy:.2%} ({correct:,} of {tokens:,} tokens)"
+)
+PER_TOKEN = (
+    "these figures are for each next token, given the right answer up to it. To score the "
+    "model's own answers, add --answers FILE."
 )
 
 
-def main() -> None:
+def parse_arguments() -> Namespace:
     parser = Parser(__doc__)
-    add_model_options(parser)
+    add_model_options(parser, several=True)
     add_data_options(parser, validation=False)
     add = parser.add_argument_group("scoring").add_argument
     add(
@@ -41,6 +47,13 @@ def main() -> None:
     )
     add("--batch-size", type=whole(1), help="windows in a pass (default: about 2,048 tokens)")
     add("--json", action="store_true", help="print one JSON object")
+    add = parser.add_argument_group("the models' own answers to --instructions").add_argument
+    add(
+        "--answers", type=path, metavar="FILE", help="score them, and keep them in this .jsonl file"
+    )
+    add("--max-new-tokens", type=whole(0), default=256, help="the most tokens in an answer")
+    add("--generate", action="store_true", help="let a model write, where it could pick a label")
+    add("--thinking", action=BooleanOptionalAction, help="whether Qwen3 thinks aloud first")
     add_device_options(parser)
     args = parser.parse_args()
     if args.instructions and (args.data or args.task or args.text_field):
@@ -51,44 +64,85 @@ def main() -> None:
             "--task takes one --data file, and no --encoding, --text-field, --max-tokens or "
             "--batch-size. Leave those out."
         )
+    args.wants_answers = bool(args.answers or args.generate or len(args.model) > 1)
+    for_records = args.prompt_field or args.answer_field or args.system or args.thinking
+    if (args.wants_answers or for_records) and not args.instructions:
+        raise UserError(
+            "Several models, --answers, --generate, --thinking, --system, --prompt-field and "
+            "--answer-field are for records. Give --instructions, or leave those out."
+        )
+    if args.wants_answers and (args.max_tokens or "LOCAL_RANK" in os.environ):
+        raise UserError("One process answers all the records. Leave out --max-tokens and torchrun.")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
 
     # torch loads only now, so that --help and a wrong flag answer at once.
+    from common.commands.answering import AnswersFile
+    from common.commands.conversation import Conversation, note
     from common.commands.inference import (
         inference_precision,
         open_model,
         score_text,
         scoring_window,
     )
+    from common.commands.judging import Exam
     from common.distributed import one_process, process_group
     from common.measure.tasks import describe_task, load_task, score_task
 
+    request, results, exam = DataRequest.from_flags(args), [], None
     with (process_group if "LOCAL_RANK" in os.environ else one_process)(args.device) as world:
         precision = inference_precision(world.device, args.precision)
-        model, tokenizer = open_model(args.model, precision, world.device, *model_options(args))
-        window = scoring_window(model, args.context_length)
-        notes: list[str] = []
-        if args.task:
-            task = load_task(args.task, args.data and args.data[0], tokenizer)
-            result = score_task(model, task, window, precision, world, show_bar=True)
-            text = describe_task(args.task, result)
-        else:
-            request = DataRequest.from_flags(args)
-            score, notes = score_text(
-                model, tokenizer, request, window, precision, world, args.batch_size
-            )
-            names = ("loss", "perplexity", "bits_per_byte", "tokens", "correct")
-            result = {name: getattr(score, name) for name in names}
-            result["accuracy"] = score.correct / score.tokens
-            text = TEXT_LINE.format(**result)
+        for name in args.model:
+            model, tokenizer = open_model(name, precision, world.device, *model_options(args))
+            window = scoring_window(model, args.context_length)
+            notes: list[str] = []
+            if args.task:
+                task = load_task(args.task, args.data and args.data[0], tokenizer)
+                result = score_task(model, task, window, precision, world, show_bar=True)
+                text = describe_task(args.task, result)
+            else:
+                where = window, precision, world, args.batch_size
+                score, notes = score_text(model, tokenizer, request, *where)
+                names = ("loss", "perplexity", "bits_per_byte", "tokens", "correct")
+                result = {name: getattr(score, name) for name in names}
+                result["accuracy"] = score.correct / score.tokens
+                text = TEXT_LINE.format(**result)
+            for remark in filter(None, [world.note, *notes] if world.is_main else []):
+                note(remark)
+            if args.instructions and world.size == 1 and not args.max_tokens:
+                chat = Conversation(model, tokenizer, precision, None, args.system, args.thinking)
+                exam = exam or Exam.read(request, chat, args.generate)
+                exam.file = exam.file or (args.answers and AnswersFile(args.answers))
+                if args.wants_answers or exam.labels:
+                    chat.say_what_is_assumed(args.system)
+                    result |= exam.sit(name, chat, args.max_new_tokens)
+                del chat
+            results.append(result | {"precision": precision.name, "context_length": window})
+            del model  # before the next one is loaded
     if not world.is_main:
         return
-    for note in filter(None, [world.note, *notes]):
-        print(f"Note: {printable(note)}", file=sys.stderr)
-    # JSON has no infinity.
-    record = {name: v if math.isfinite(v) else None for name, v in result.items()}
-    record |= {"precision": precision.name, "context_length": window}
-    text += f", in {precision.name} at context length {window}"
-    print(json.dumps(record) if args.json else text)
+    if exam and exam.file:
+        exam.file.finish()
+    if args.json:
+        records = [
+            {key: None if _is_not_json(value) else value for key, value in result.items()}
+            for result in results
+        ]
+        named = [{"model": name} | r for name, r in zip(args.model, records, strict=True)]
+        print(json.dumps({"models": named} if len(named) > 1 else records[0]))
+    elif exam and exam.given:
+        print(exam.report(args.model, results))
+    else:
+        print(printable(f"{text}, in {precision.name} at context length {window}"))
+        if args.instructions:
+            note(PER_TOKEN)
+
+
+def _is_not_json(value: object) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
 
 
 if __name__ == "__main__":

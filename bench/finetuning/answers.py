@@ -3,31 +3,20 @@
 import tempfile
 from argparse import Namespace
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 from typing import Any
 
 from common.formats.metrics import read_summary
 
 from ..launch import TUNED, command, progress, run, table
-from .records import MODEL, WITH_LORA, record_flags, require, split_records, user_turn
+from .records import MODEL, WITH_LORA, record_flags, split_records
 
 NEW_TOKENS = 128
-
-
-def score_answers(answers: list[str], records: list[dict]) -> dict:
-    """chrF, from 0 to 100, gives credit for the runs of letters that an answer has right."""
-    from sacrebleu import sentence_chrf
-
-    given, wanted = [a.strip() for a in answers], [record["output"].strip() for record in records]
-    exact = sum(a == b for a, b in zip(given, wanted, strict=True))
-    chrf = fmean(sentence_chrf(a, [b]).score for a, b in zip(given, wanted, strict=True))
-    return {"exact": exact, "chrf": chrf}
 
 
 def judge_answers(args: Namespace) -> dict:
     import gptspeed
 
-    require("sacrebleu")
     train, test, validation = split_records(args.data)
     runs = []
     for seed in range(1, args.seeds + 1):
@@ -38,13 +27,11 @@ def judge_answers(args: Namespace) -> dict:
             run([*command(TUNED), *WITH_LORA, *flags, "--out", out])
             progress(f"seed {seed}/{args.seeds}: answering {len(test)} records")
             model: Any = gptspeed.load(out, device=args.device, precision=args.precision)
-            answers = [model.chat(user_turn(record), max_new_tokens=NEW_TOKENS) for record in test]
+            result = model.judge(test, NEW_TOKENS)
             summary = read_summary(out)
-        result = score_answers(answers, test) | {
-            k: summary[k] for k in ("val_loss", "train_seconds")
-        }
+        result |= {k: summary[k] for k in ("val_loss", "train_seconds")}
         progress("  {exact} exact answers, and a chrF of {chrf:.1f}".format(**result))
-        runs.append({"seed": seed, **result, "answers": answers})
+        runs.append({"seed": seed, **result})
     formats = {"exact": "g", "chrf": ".1f", "val_loss": ".3f", "train_seconds": ".0f"}
     medians = {key: median(each[key] for each in runs) for key in formats}
     rows = [

@@ -71,11 +71,13 @@ def add_device_options(parser: Parser, precisions: tuple[str, ...] = PRECISIONS)
     add("--precision", choices=precisions, default="auto", help="the number format of the matmuls")
 
 
-def add_model_options(parser: Parser) -> None:
+def add_model_options(parser: Parser, several: bool = False) -> None:
     add = parser.add_argument_group("model").add_argument
+    repeatable: dict = {"nargs": "+", "action": "extend"} if several else {}
     add(
         "--model",
         required=True,
+        **repeatable,
         help="a run folder, gpt2, a Hugging Face id or folder, or a .pth file",
     )
     add(
@@ -93,20 +95,22 @@ def model_options(args: argparse.Namespace) -> tuple[int | None, str | None, Pat
     return args.n_heads, args.tokenizer, args.edit, args.allow_missing_edits
 
 
-def add_sampling_options(parser: Parser, max_new_tokens: int, temperature: float) -> None:
+def add_sampling_options(parser: Parser, max_new_tokens: int, temperature: float | None) -> None:
+    """A temperature of None leaves it and top-p to the model."""
     add = parser.add_argument_group("sampling").add_argument
     add("--max-new-tokens", type=whole(0), default=max_new_tokens, help="the most tokens to add")
     add(
         "--temperature",
         type=non_negative,
         default=temperature,
-        help="higher values give more varied text. 0 always takes the likeliest token",
+        help="higher values give more varied text. 0 always takes the likeliest token"
+        + (" (default: 0, unless the model asks for another)" if temperature is None else ""),
     )
     add("--top-k", type=whole(1), help="draw from the k likeliest tokens (default: all)")
     add(
         "--top-p",
         type=fraction,
-        default=1.0,
+        default=None if temperature is None else 1.0,
         help="draw from the likeliest tokens whose probabilities add up to this",
     )
     add("--seed", type=whole(0), default=123, help="the same seed gives the same text")

@@ -4,6 +4,7 @@ torch's x86 builds hold both libraries and give fp32 matmuls to Intel's MKL, whi
 AVX-512 on AMD processors. oneDNN does. The arithmetic is IEEE fp32 either way.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -55,3 +56,10 @@ class _Linear(torch.autograd.Function):
         grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
         grad_weight = onednn_mm(grad.T, x) if ctx.needs_input_grad[1] else None
         return onednn_mm(grad, weight), grad_weight, grad_bias
+
+
+def packed_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """A linear layer for inference. A matmul begins by copying the weight into the order in which
+    its kernel reads it, which is much of the work if there are few rows. This does that once."""
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 128)
+    return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")

@@ -84,6 +84,21 @@ def score_task(
     return result | {"perplexity": math.exp(per_word) if per_word < 700 else math.inf}
 
 
+@torch.no_grad()
+def likeliest_endings(
+    model: GPTModel, examples: list[Example], precision: Precision, world: World
+) -> list[int]:
+    """For each example, the number of the ending whose tokens are likeliest together."""
+    budget = BATCH_TOKENS["cpu" if world.device.type == "cpu" else "other"]
+    window, halves = model.cfg.context_length, two_halves(model)
+    best: dict[int, int] = {}
+    with evaluating(model), precision.autocast():
+        for batch in my_share(list(_batches(examples, window, budget)), world, True, lambda: None):
+            losses, _ = _score_endings(model, halves, batch, window, world.device)
+            best |= {id(e): int(each.argmin()) for e, each in zip(batch, losses, strict=True)}
+    return [best[id(example)] for example in examples]
+
+
 def describe_task(name: str, result: dict) -> str:
     text = "accuracy {accuracy:.4f} ({correct:,} of {examples:,}), ".format(**result)
     if name == "lambada":

@@ -77,6 +77,24 @@ def read_records(source: Source, request: DataRequest, names: Sequence[str]) -> 
     return records
 
 
+def read_lines(source: Source, request: DataRequest) -> Iterator[str] | None:
+    """The lines of a file of plain text, or None if it holds records."""
+    if _is_arrow(source):
+        return None
+    if format_suffix(source.path.name) != ".txt" and _text_or_records(source, request, int)[1]:
+        return None
+
+    def lines(rest: str = "") -> Iterator[str]:
+        for block in read_blocks(source.path, source.label, request.encoding, int):
+            *whole, rest = (rest + block).split("\n")
+            yield from whole
+            if len(rest) > fields.MAX_RECORD_CHARS:
+                raise fields.too_long(source.label)
+        yield rest
+
+    return lines()
+
+
 def _is_arrow(source: Source) -> bool:
     with unpacked(source.path, source.label) as (_, stream):
         magic = stream.read(8)
