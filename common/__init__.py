@@ -4,6 +4,6 @@ import sys
 
 from .compat import OldPaths
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 sys.meta_path.append(OldPaths())  # asked last, so only about modules that no longer exist

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..loss import chunked_cross_entropy
 
-BLOCK, WARPS = 16384, 32  # the logits that a program holds at a time, and its groups of 32 threads
+BLOCK, WARPS = 8192, 16  # the logits that a program holds at a time, and its groups of 32 threads
 
 
 def triton_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, vocab: int) -> Tensor:
