@@ -15,13 +15,20 @@ def main() -> None:
     add = parser.add_argument_group("output").add_argument
     add("--to", choices=("hf", "gguf", "peft", "book"), required=True, help="the format to write")
     add("--out", type=path, required=True, help="the folder (hf, peft) or the file (gguf, book)")
+    add(
+        "--dtype",
+        choices=("fp32", "q8_0"),
+        default="fp32",
+        help="with --to gguf, q8_0 stores a weight in about a byte (default: fp32)",
+    )
     add("--overwrite", action="store_true", help="replace what is there")
     add("--force", action="store_true", help="replace even weights that another run needs")
     args = parser.parse_args()
 
     from common.formats.export import export  # loads torch, which --help should not wait for
 
-    text = export(args.model, args.to, args.out, args.overwrite, *model_options(args), args.force)
+    where = args.model, args.to, args.out, args.overwrite
+    text = export(*where, *model_options(args), args.force, args.dtype)
     print(printable(text))
 
 

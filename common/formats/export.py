@@ -3,7 +3,7 @@
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -14,10 +14,11 @@ from ..lora import is_adapter, merge_adapters
 from ..model import STOCK_WEIGHT, GPTModel
 from ..support.errors import UserError, printable, quoted
 from ..support.storage import atomic_write
+from ..text.chat.messages import Unusable
 from ..text.tokenizer import Tokenizer
 from .bases import refuse_own_source, refuse_what_runs_need
 from .book_format import book_config, to_book
-from .gguf_format import write_gguf
+from .gguf_format import ollama_modelfile, write_gguf
 from .hf_format import TOKENIZER_FILES, write_hf
 from .hf_llama import FAMILIES
 from .peft_format import ADAPTER_FILES, write_peft
@@ -26,7 +27,7 @@ from .weights import OPENAI_MODELS, as_trained, load_pretrained
 STAGING = "gptspeed-partial"
 # What is replaced in a folder, as an earlier model's file would be read together with ours.
 FOLDERS = {
-    "peft": (*ADAPTER_FILES, *TOKENIZER_FILES),
+    "peft": (*ADAPTER_FILES, *TOKENIZER_FILES, "generation_config.json"),
     "hf": (*ADAPTER_FILES, *TOKENIZER_FILES, "model.safetensors", "config.json"),
 }
 
@@ -41,16 +42,19 @@ def export(
     edit: Path | Callable | None = None,
     allow_missing_edits: bool = False,
     force: bool = False,
+    dtype: str = "fp32",
 ) -> str:
     """Returns how to open the result."""
-    check_destination(out, to, overwrite, [model, *filter(None, [tokenizer_name])], force)
+    check_destination(out, to, overwrite, [model, *filter(None, [tokenizer_name])], force, dtype)
     stored = load_pretrained(model, n_heads, tokenizer_name)
     if stored.base:
         refuse_own_source(out, _replaced(out, to), [stored.base])
     if stored.edits and not allow_missing_edits:
         _refuse_edited(stored.edits.of_the_model, model)
     plain = as_trained(stored, edit, model, allow_missing_edits)
-    return write_model(plain, stored.tokenizer, to, out, model, stored.base, allow_missing_edits)
+    return write_model(
+        plain, stored.tokenizer, to, out, model, stored.base, allow_missing_edits, dtype
+    )
 
 
 def _refuse_edited(parts: Iterable[str], label: str, is_allowed: bool = False) -> None:
@@ -73,6 +77,7 @@ def write_model(
     model: str,
     base: str | None = None,
     allow_missing_edits: bool = False,
+    dtype: str = "fp32",
 ) -> str:
     _refuse_edited(edits_in(plain).of_the_model, model, allow_missing_edits)
     cfg, weights = plain.cfg, {name: tensor.cpu() for name, tensor in plain.weights().items()}
@@ -105,14 +110,19 @@ def write_model(
     room = max(min(cfg.context_length // 2, 50), 1)  # GPT-2 fails past its last position
     if to == "gguf":
         with _staging(Path(f"{out}.{STAGING}")) as staging:
-            write_gguf(staging / "model.gguf", cfg, weights, tokenizer)
+            write_gguf(staging / "model.gguf", cfg, weights, tokenizer, dtype)
             (staging / "model.gguf").replace(out)
         command = ["llama-completion", "-m", out, "-p", "Once", "-n", room]
+        ollama = ""
         if tokenizer.config.get("chat_template"):  # then it holds a conversation
             command = ["llama-cli", "-m", out, "-c", min(cfg.context_length, 4096)]
+            with suppress(UserError, Unusable):  # a template that we cannot run
+                ollama = (
+                    f"\nFor Ollama, save this as Modelfile:\n{ollama_modelfile(out, tokenizer)}"
+                )
         return (
             f"Wrote {out}. The model knows {cfg.context_length:,} positions, so its text gets "
-            f"worse beyond that many tokens. With llama.cpp:\n{quoted(*command)}"
+            f"worse beyond that many tokens. With llama.cpp:\n{quoted(*command)}{ollama}"
         )
     # An existing folder may be a mount point, and no file can be renamed into one from outside.
     with _staging(out / STAGING if out.is_dir() else Path(f"{out}.{STAGING}")) as staging:
@@ -133,6 +143,8 @@ def write_model(
         return (
             f"Wrote {out}.{first if is_ours else ''} With transformers and PEFT:\n"
             f"base = AutoModelForCausalLM.from_pretrained({base!r})\n"
+            f"base.generation_config = GenerationConfig.from_pretrained({str(out)!r})\n"
+            f"tokenizer = AutoTokenizer.from_pretrained({str(out)!r})\n"
             f"model = PeftModel.from_pretrained(base, {str(out)!r})"
         )
     chats = tokenizer.config.get("chat_template")
@@ -159,8 +171,15 @@ def _replaced(out: Path, to: str) -> list[Path]:
 
 
 def check_destination(
-    out: Path, to: str, overwrite: bool, sources: list[str], force: bool = False
+    out: Path,
+    to: str,
+    overwrite: bool,
+    sources: list[str],
+    force: bool = False,
+    dtype: str = "fp32",
 ) -> None:
+    if dtype != "fp32" and (dtype, to) != ("q8_0", "gguf"):
+        raise UserError(f"--to {to} has no --dtype {dtype}. Use fp32, or q8_0 with --to gguf.")
     refuse_own_source(out, _replaced(out, to), sources)
     if out.exists() and out.is_dir() != (to in FOLDERS):
         kind, wanted = ("folder", "file") if out.is_dir() else ("file", "folder")

@@ -1,6 +1,8 @@
 """One GGUF file, for llama.cpp and the programs built on it. Its converter refuses a tokenizer
-that it has not met, so we write the file ourselves, in fp32."""
+that it has not met, so we write the file ourselves."""
 
+import json
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,8 @@ from ..config import ModelConfig
 from ..model import State
 from ..qwen3 import NORM_EPS, ROPE_BASE, feed_forward_width, rope_angles
 from ..support.errors import UserError
+from ..text.chat.messages import Unusable
+from ..text.chat.template import MARK, Template
 from ..text.tokenizer import Tokenizer
 from ..text.tokenizer_json import library_tokenizer, normalizers_of, splitting_of
 from .hf_format import with_qkv_biases
@@ -32,9 +36,17 @@ NAMES = {  # ours: llama.cpp's
 }
 
 
-def write_gguf(path: Path, cfg: ModelConfig, weights: State, tokenizer: Tokenizer) -> None:
+def write_gguf(
+    path: Path, cfg: ModelConfig, weights: State, tokenizer: Tokenizer, dtype: str = "fp32"
+) -> None:
+    """In q8_0, each 32 weights of a row are bytes, times one fp16 scale."""
     import gguf
 
+    if dtype == "q8_0" and cfg.emb_dim % 32:
+        raise UserError(
+            f"q8_0 needs a width that is a multiple of 32, and this model's is {cfg.emb_dim}. "
+            "Leave out --dtype."
+        )
     writer = gguf.GGUFWriter(path, cfg.arch)
     _add_tokenizer(writer, tokenizer)
     # llama.cpp rounds the context up, and aborts if GPT-2 then has no row for a position.
@@ -43,7 +55,8 @@ def write_gguf(path: Path, cfg: ModelConfig, weights: State, tokenizer: Tokenize
     writer.add_embedding_length(cfg.emb_dim)
     writer.add_block_count(cfg.n_layers)
     writer.add_head_count(cfg.n_heads)
-    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+    writer.add_file_type(gguf.LlamaFileType["MOSTLY_Q8_0" if dtype == "q8_0" else "ALL_F32"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     if cfg.arch != "gpt2":
         writer.add_feed_forward_length(feed_forward_width(cfg))
         writer.add_head_count_kv(cfg.kv_heads)
@@ -60,7 +73,13 @@ def write_gguf(path: Path, cfg: ModelConfig, weights: State, tokenizer: Tokenize
         weights["pos_emb.weight"] = torch.cat([positions, positions[-1].expand(spare, -1)])
 
     for name, tensor in rename(weights, NAMES, "trf_blocks", "blk").items():
-        if not (cfg.tie_head and name == "output.weight"):
+        if cfg.tie_head and name == "output.weight":
+            continue
+        is_matrix = tensor.ndim == 2 and name != "position_embd.weight"  # as llama.cpp chooses
+        if dtype == "q8_0" and is_matrix and tensor.shape[1] % 32 == 0:
+            kind = gguf.GGMLQuantizationType.Q8_0
+            writer.add_tensor(name, gguf.quantize(tensor.numpy(), kind), raw_dtype=kind)
+        else:
             writer.add_tensor(name, tensor.numpy())
     try:
         writer.write_header_to_file()
@@ -100,7 +119,8 @@ def _add_tokenizer(writer: Any, tokenizer: Tokenizer) -> None:
         )
     kinds = dict.fromkeys(tokenizer.spellings, TokenType.NORMAL)
     kinds |= dict.fromkeys(tokenizer.added.values(), TokenType.USER_DEFINED)
-    kinds |= dict.fromkeys(tokenizer.special.values(), TokenType.CONTROL)
+    marks = [n for name, n in tokenizer.added.items() if name[:2] + name[-2:] == "<||>"]
+    kinds |= dict.fromkeys([*tokenizer.special.values(), *marks], TokenType.CONTROL)
     ids = range(tokenizer.vocab_size)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(splitting)  # without this it loads, and cuts the text differently
@@ -110,11 +130,36 @@ def _add_tokenizer(writer: Any, tokenizer: Tokenizer) -> None:
     writer.add_token_merges(tokenizer.merges or ["a aa"])
 
     # It has three places for tokens that end a text, and the first is for the chat template's.
-    ends = dict.fromkeys([tokenizer.role_id("eos"), *sorted(tokenizer.end_tokens)])
+    ends = [tokenizer.role_id("eos"), *sorted(tokenizer.end_tokens)]
+    if template := tokenizer.config.get("chat_template"):
+        writer.add_chat_template(template)
+        with suppress(UserError):  # a template that we cannot run is still exported
+            ends.insert(0, Template(tokenizer).end_token)
     places = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
-    for add, token in zip(places, ends, strict=False):
+    for add, token in zip(places, dict.fromkeys(ends), strict=False):
         add(token)
     writer.add_bos_token_id(start := tokenizer.role_id("bos"))
     writer.add_add_bos_token(library_tokenizer(tokenizer.definition).encode("a").ids[0] == start)
-    if template := tokenizer.config.get("chat_template"):
-        writer.add_chat_template(template)
+
+
+def ollama_modelfile(path: Path, tokenizer: Tokenizer) -> str:
+    """Ollama swaps a chat template for the nearest that it knows, which loses a default system
+    message. So find the text that ours puts around each message, and say that in Ollama's form."""
+    template = Template(tokenizer)
+    start = "".join(tokenizer.spellings[token] for token in tokenizer.start_tokens)  # it adds this
+
+    def around(*roles: str) -> list[str]:
+        text = template.render([{"role": role, "content": MARK} for role in roles], to_answer=True)
+        parts = text.removeprefix(start).split(MARK)
+        if len(parts) != len(roles) + 1:
+            raise Unusable("the chat template repeats or omits a message")
+        return ["{{ " + json.dumps(part, ensure_ascii=False) + " }}" for part in parts]
+
+    opening, _, after_answer, after_question = around("user", "assistant", "user")
+    with suppress(Unusable):  # some templates have no place for a system message
+        own = "{{ .System }}".join(around("system", "user")[:2])
+        opening = "{{ if .System }}" + own + "{{ else }}" + opening + "{{ end }}"
+    turns = '{{ if eq .Role "user" }}{{ .Content }}' + after_question
+    turns += '{{ else if eq .Role "assistant" }}{{ .Content }}' + after_answer + "{{ end }}"
+    whole = opening + "{{ range .Messages }}" + turns + "{{ end }}"
+    return f'FROM "{path.resolve()}"\nTEMPLATE """{whole}"""'

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -97,8 +98,6 @@ def write_hf(folder: Path, cfg: ModelConfig, weights: State, tokenizer: Tokenize
         config = llama_config(cfg)
     roles = {f"{role}_token_id": tokenizer.role_id(role) for role in ("bos", "eos")}
     write_json(folder / "config.json", config | roles)
-    generation: dict = {"max_length": cfg.context_length} | roles | tokenizer.generation
-    write_json(folder / "generation_config.json", generation)
     write_tokenizer(folder, tokenizer, cfg.context_length)
     write_tensors(folder / "model.safetensors", to_hf(cfg, weights))
 
@@ -135,6 +134,12 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, context_length: int) -> 
     if isinstance(template := config.get("chat_template"), str):
         (folder / "chat_template.jinja").write_bytes(template.encode())
     write_json(folder / "tokenizer_config.json", config)
+    generation: dict = {f"{role}_token_id": tokenizer.role_id(role) for role in ("bos", "eos")}
+    generation |= {"max_length": context_length} | tokenizer.generation
+    listed = np.ravel(generation["eos_token_id"]).tolist()
+    if others := sorted(tokenizer.end_tokens - set(listed)):  # so it stops wherever we do
+        generation["eos_token_id"] = listed + others
+    write_json(folder / "generation_config.json", generation)
 
 
 def write_json(path: Path, document: dict) -> None:

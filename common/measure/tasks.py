@@ -45,9 +45,8 @@ def load_task(name: str, file: str | None, tokenizer: Tokenizer, limit: int | No
         wholes = (tokenizer.encode(f"{question.context} {e}").tolist() for e in question.endings)
         endings = [whole[len(context) :] for whole in wholes]
         characters = [max(len(ending), 1) for ending in question.endings]
-        examples.append(
-            Example(context or [tokenizer.end_of_text], endings, characters, question.label)
-        )
+        context = tokenizer.start_tokens + context or [tokenizer.end_of_text]
+        examples.append(Example(context, endings, characters, question.label))
     return Task(name, examples)
 
 

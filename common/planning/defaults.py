@@ -65,9 +65,8 @@ def choose_settings(
     lr = options.lr or (LORA_LR if model.lora_rank else lr)
     # Dropout keeps a short text from being learnt by heart. But open models never met any.
     on_a_text = options.init_from and not request.instructions and not model.lora_rank
-    dropout = recipe.dropout or (
-        FINE_TUNING_DROPOUT if on_a_text and model.hidden_dim is None else 0.0
-    )
+    is_open = model.arch in ("llama", "qwen2") or model.n_kv_heads or model.hidden_dim
+    dropout = recipe.dropout or (FINE_TUNING_DROPOUT if on_a_text and not is_open else 0.0)
     soften, has_tricks = 1.0, False
     weight_decay, asked_batch = 0.1, given_batch(options, context, machine.ranks)
 

@@ -126,6 +126,7 @@ def open_corpus(request: DataRequest, tokenizer: Tokenizer) -> Corpus:
 
 
 def _read_sources(sources: list[Source], request: DataRequest, tokenizer: Tokenizer) -> Corpus:
+    tokenizer = tokenizer.for_documents if request.reader > 4 else tokenizer
     notes: list[str] = []
     doubts: list[str] = []
     label = some_of(request.data, 3 if len(request.data) <= 3 else 1)

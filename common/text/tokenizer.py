@@ -4,6 +4,7 @@ A literal <|endoftext|> is the end-of-text token, in training text and in prompt
 the tokenizer itself calls that token.
 """
 
+import copy
 import hashlib
 import json
 import os
@@ -66,6 +67,7 @@ class Tokenizer:
         ends = _end_tokens(vocab, self.definition, self.config, self.generation)
         self.end_of_text = ends[0]  # it goes between documents
         self.end_tokens = set(ends)  # any of these ends a sample
+        self._opening: list[int] = []  # it follows each end-of-text token: see for_documents
 
         self._to_latin1 = {ord(letter): byte for byte, letter in spec.byte_spellings().items()}
         self._library, rules = None, []
@@ -94,8 +96,20 @@ class Tokenizer:
         documents = text.split(END_OF_TEXT)
         tokens: list[int] = []
         for document in self._library.encode_batch_fast(documents, add_special_tokens=False):
-            tokens += [self.end_of_text, *document.ids]
-        return np.array(tokens[1:], self.dtype)
+            tokens += [self.end_of_text, *self._opening, *document.ids]
+        return np.array(tokens[1 + len(self._opening) :], self.dtype)
+
+    @cached_property
+    def for_documents(self) -> "Tokenizer":
+        """One that parts documents as a Llama knows them: each begins with the start token, and
+        ends with the end of a text, not with a chat's end of a turn."""
+        if self.start_tokens in ([], [self.end_of_text]):
+            return self
+        result = copy.copy(self)
+        result._library = self._library or spec.library_tokenizer(self.definition)
+        result.end_of_text = self.special.get("<|end_of_text|>", self.end_of_text)
+        result._opening, result.fingerprint = self.start_tokens, f"{self.fingerprint} opened"
+        return result
 
     def encode_chat(self, text: str) -> np.ndarray:
         """As transformers encodes a rendered template: only this tokenizer's tokens are special."""
@@ -249,6 +263,12 @@ def _complete(definition: dict, config: dict) -> dict[str, int]:
     splitter = definition.get("pre_tokenizer") or {}
     if config.get("add_prefix_space") and splitter.get("type") == "ByteLevel":
         splitter["add_prefix_space"] = True
+    is_llama_2 = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
+    if is_llama_2 and "Prepend" in spec.normalizers_of(definition) and not config.get("legacy"):
+        # The file puts a space after every special token, and transformers only before the text.
+        scheme = "never" if config.get("add_prefix_space") is False else "first"
+        spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+        definition |= {"normalizer": None, "pre_tokenizer": spaces}
     if "merges" in definition["model"]:
         vocab = definition["model"]["vocab"] | {name: token["id"] for name, token in added.items()}
         if spec.suits_tiktoken(definition, vocab):
