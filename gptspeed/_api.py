@@ -264,6 +264,7 @@ class Model:
         overwrite: bool = False,
         force: bool = False,
         allow_missing_edits: bool = False,
+        dtype: str = "fp32",
     ) -> str:
         """Write the weights that `module` has now, as convert.py does. Returns how to open them."""
         if to not in ("hf", "gguf", "peft", "book"):
@@ -271,10 +272,17 @@ class Model:
         with _restoring_tf32_and_explaining():
             destination, base = _location("out", out), vars(self.module).get("_base")
             check_destination(
-                destination, to, overwrite, [self.source, *filter(None, [base])], force
+                destination, to, overwrite, [self.source, *filter(None, [base])], force, dtype
             )
             return write_model(
-                self.module, self.tokenizer, to, destination, self.source, base, allow_missing_edits
+                self.module,
+                self.tokenizer,
+                to,
+                destination,
+                self.source,
+                base,
+                allow_missing_edits,
+                dtype,
             )
 
 

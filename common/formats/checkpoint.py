@@ -42,7 +42,8 @@ class Checkpoint:
     timed: dict = field(default_factory=dict)  # the kernels that a timing chose, and where
     shards: dict | None = None  # from 03: the folder that holds the tensors, and its checksums
     edits: Edits | None = None  # None if the release that wrote it did not record them
-    base: dict | None = None  # under LoRA: the model that has the other weights, and their checksum
+    # Under LoRA: the model that has the other weights, their checksum, and any tokens' new rows.
+    base: dict | None = None
 
 
 def save_checkpoint(path: Path, checkpoint: Checkpoint, keep_as: Path | None = None) -> None:

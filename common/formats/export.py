@@ -128,7 +128,7 @@ def write_model(
     with _staging(out / STAGING if out.is_dir() else Path(f"{out}.{STAGING}")) as staging:
         if to == "peft":
             base = f"openai-community/{base}" if base in OPENAI_MODELS else str(base)
-            write_peft(staging, cfg, weights, tokenizer, base)
+            write_peft(staging, cfg, weights, tokenizer, base, vars(plain).get("_rows"))
         else:
             write_hf(staging, cfg, weights, tokenizer)
         out.mkdir(exist_ok=True)

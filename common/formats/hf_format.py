@@ -160,7 +160,7 @@ def _gpt2_config(cfg: ModelConfig) -> dict:
     }
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
@@ -170,13 +170,11 @@ def _read_json(path: Path) -> dict[str, Any]:
 def _read_config(fetch: Fetch, label: str) -> ModelConfig:
     path = fetch("config.json")
     if path is None:
-        if fetch("adapter_config.json"):
-            raise UserError(f"{label} is a LoRA adapter. Merge it into its base model first.")
         raise UserError(
             f"{label} has neither a checkpoint.pt nor a config.json. "
             "Give a run folder that has saved, a Hugging Face folder, or a .pth file itself."
         )
-    config = _read_json(path)
+    config = read_json(path)
     kind = config.get("model_type")
     if kind not in ("gpt2", *FAMILIES):
         raise UserError(
@@ -218,7 +216,7 @@ def _read_tensors(fetch: Fetch, label: str) -> State:
             return load_tensor_file(whole)
         if index := fetch(f"{name}.index.json"):
             tensors: State = {}
-            for shard in sorted(set(_read_json(index).get("weight_map", {}).values())):
+            for shard in sorted(set(read_json(index).get("weight_map", {}).values())):
                 path = fetch(Path(shard).name)
                 if path is None:
                     raise UserError(f"{label} lacks {shard}. Download or copy it again.")

@@ -15,19 +15,21 @@ from ..building.architectures import (
     meta_model,
     model_with,
 )
+from ..building.token_rows import set_rows
 from ..config import ModelConfig
 from ..edits.record import Edits, compare_edits
 from ..faster import VOCAB_MULTIPLE
 from ..lora import merge_adapters
 from ..model import GPTModel, State
-from ..support.errors import UserError, printable
+from ..support.errors import UserError, first_line, printable
 from ..text.download import Fetch, file_in, hub_file
 from ..text.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
 from .bases import BASE_FOLDER, locate_base, model_path, remember_run, run_folder_of
 from .book_format import find_state, from_book
 from .checkpoint import Checkpoint, has_checkpoint, is_checkpoint, load_latest, parse_checkpoint
 from .gpt2_state import from_gpt2_state, has_gpt2_names
-from .hf_format import WEIGHT_FILES, read_hf
+from .hf_format import WEIGHT_FILES, read_hf, read_json
+from .peft_format import base_of_adapter, read_peft, widen_adapters
 from .torch_file import load_tensor_file
 
 OPENAI_MODELS = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
@@ -42,12 +44,13 @@ class Pretrained:
     edits: Edits | None = field(default_factory=Edits)  # None if its release did not record them
     seed: int = 0
     base: str | None = None  # if it has adapters, the model to which they were added
+    base_record: dict | None = None  # of that model, as a checkpoint's `base`
 
 
 def merged(stored: Pretrained) -> Pretrained:
     """As an ordinary model, with any adapters added to their matrices."""
     merge_adapters(stored.weights)
-    return replace(stored, cfg=replace(stored.cfg, lora_rank=0), base=None)
+    return replace(stored, cfg=replace(stored.cfg, lora_rank=0), base=None, base_record=None)
 
 
 def checksum_of(weights: State) -> str:
@@ -77,6 +80,7 @@ def add_base_weights(saved: Checkpoint, folder: Path, needed_by: Sequence[Path] 
         ) from None
     if checksum_of(base.weights) != saved.base["sha256"]:
         raise UserError(f"{about}, but the weights of {name} have changed since. {remedy}")
+    set_rows(base.weights, saved.base.get("rows", {}))
     saved.weights = base.weights | saved.weights
 
 
@@ -92,6 +96,7 @@ def as_trained(
         warning := compare_edits(recorded.of_the_model, present, label, False, allow_missing)
     ):
         print(f"Warning: {printable(warning)}", file=sys.stderr)
+    vars(model)["_rows"] = (stored.base_record or {}).get("rows")  # its adapters' export needs them
     return model
 
 
@@ -103,6 +108,8 @@ def load_pretrained(
 ) -> Pretrained:
     """`needed_by` are the LoRA runs that are being opened, if this is their base."""
     saved = _read(model, n_heads, tokenizer_name, needed_by)
+    if isinstance(saved, Pretrained):
+        return saved
     cfg, weights, own = (
         saved if isinstance(saved, tuple) else (saved.cfg.model, saved.weights, saved.tokenizer)
     )
@@ -117,8 +124,10 @@ def load_pretrained(
     tokenizer = own or tokenizer  # the same ids, but only its own has its chat template
     if isinstance(saved, Checkpoint):  # its weights are checked against its own model
         run = run_folder_of(model_path(model))
-        base = locate_base(str(saved.cfg.init_from), run, ()) if cfg.lora_rank else None
-        return Pretrained(cfg, weights, tokenizer, saved.edits, saved.cfg.seed, base)
+        named = saved.base["name"] if saved.base else str(saved.cfg.init_from)
+        base = locate_base(named, run, ()) if cfg.lora_rank else None
+        record = saved.base and saved.base | {"name": base}
+        return Pretrained(cfg, weights, tokenizer, saved.edits, saved.cfg.seed, base, record)
     size = tokenizer.vocab_size
     # A model that brings its own tokenizer may have any number of spare rows.
     is_padded = cfg.vocab_size == size + -size % VOCAB_MULTIPLE or (own and cfg.vocab_size > size)
@@ -138,7 +147,7 @@ def load_pretrained(
 
 def _read(
     model: str, n_heads: int | None, tokenizer_name: str | None, needed_by: Sequence[Path]
-) -> Checkpoint | tuple[ModelConfig, State, Tokenizer | None]:
+) -> Checkpoint | Pretrained | tuple[ModelConfig, State, Tokenizer | None]:
     path = model_path(model)
     if path.resolve() in needed_by:  # earlier releases let a run write into its base's own folder
         if not (path / "config.json").is_file():
@@ -160,6 +169,8 @@ def _read(
             return *from_gpt2_state(contents, state, model, n_heads), None
         return *from_book(state, model, n_heads), None
     fetch = _fetcher(model, path)
+    if not fetch("config.json") and (file := fetch("adapter_config.json")):
+        return _adapted(model, fetch, read_json(file), n_heads, tokenizer_name, needed_by)
     cfg, weights = read_hf(fetch, model)
     try:
         return cfg, weights, find_tokenizer(model, fetch)
@@ -167,6 +178,46 @@ def _read(
         if not tokenizer_name:
             raise
         return cfg, weights, None  # its own is unreadable, and the user has named another
+
+
+def _adapted(
+    model: str,
+    fetch: Fetch,
+    config: dict,
+    n_heads: int | None,
+    tokenizer_name: str | None,
+    needed_by: Sequence[Path],
+) -> Pretrained:
+    """The base model that a PEFT folder names, with that folder's adapters."""
+    folder, named = model_path(model), base_of_adapter(config, model)
+    needed_by = (*needed_by, folder.resolve())
+    name = locate_base(named, folder, needed_by)
+    try:
+        base = merged(load_pretrained(name, n_heads, tokenizer_name, needed_by))
+    except UserError as error:
+        raise UserError(
+            f"{model} holds only LoRA adapters, for the base model {named}, which cannot be read "
+            f"({str(error).partition('. ')[0]}). Copy or link it to {folder / BASE_FOLDER}."
+        ) from None
+    own = find_tokenizer(model, fetch) or base.tokenizer
+    if own.vocab != base.tokenizer.vocab:
+        raise UserError(f"{model} has other tokens than its base, {named}. Merge it with PEFT.")
+    generation = base.tokenizer.generation | own.generation
+    extras: dict = own.extras | {"generation": generation}
+    tokenizer = Tokenizer(own.name, own.vocab, own.merges, **extras)
+    name = str(Path(name).resolve()) if Path(name).exists() and name not in OPENAI_MODELS else name
+    record: dict = {"name": name, "tokenizer": tokenizer_name, "sha256": checksum_of(base.weights)}
+    try:
+        adapters, record["rows"] = read_peft(fetch, config, base.cfg, model)
+        set_rows(base.weights, record["rows"])
+        cfg = widen_adapters(base.cfg, weights := base.weights | adapters, 1)
+    except (KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
+        raise UserError(
+            f"{model} does not fit its base model, {named} ({first_line(error)}). Check "
+            "base_model_name_or_path in its adapter_config.json."
+        ) from None
+    check_weights(meta_model(cfg), weights, model)
+    return Pretrained(cfg, weights, tokenizer, base.edits, base.seed, name, record)
 
 
 def _fetcher(model: str, path: Path) -> Fetch:

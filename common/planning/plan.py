@@ -20,14 +20,14 @@ from ..measure.probe import LONG_SUM, check_long_matmuls, check_loss_scaler
 from ..measure.tasks import load_task
 from ..precision import Precision
 from ..support.errors import UserError
-from ..text.chat.dataset import open_instructions, tuned_on
+from ..text.chat.dataset import open_instructions
 from ..text.corpus import find_sources
 from ..text.dataset import Dataset, open_dataset, training_bytes
 from ..text.request import DataRequest
 from . import modern, resume, speedups
 from .defaults import absolute, choose_settings, choose_shape, fill_minutes, given_batch
 from .memory import MemoryModel
-from .start import choose_start, protect_base_models, resumed_start
+from .start import choose_start, protect_base_models, ready_for, resumed_start
 from .timing import CPU_FLOPS_PER_SECOND, Machine
 from .values import Plan, Start
 
@@ -42,6 +42,8 @@ def plan_run(options: Options, precision: Precision, world: World) -> Plan:
         after_dry_run, resumed = bool(saved and saved.cfg.dry_run), None
         if folder and saved and not after_dry_run:
             asked = resume.recorded_flags(folder.path)
+            if saved.base and options.lora == saved.base.get("asked_rank"):
+                options = replace(options, lora=None)  # its adapters may have needed a higher one
             options = resume.inherit(options, saved.cfg, asked, world.size)
             with world.fail_together(patient=True):
                 resumed = resumed_start(options, saved, from_previous=bool(warning))
@@ -117,7 +119,7 @@ def design_run(
     with world.fail_together(patient=True):
         if request.instructions:
             records = open_instructions(request, start.tokenizer, shortest)
-            start = start if saved else replace(start, tokenizer=tuned_on(records, start.tokenizer))
+            start = start if saved else ready_for(records, start)
             dataset: Dataset = records
         else:
             dataset = open_dataset(request, start.tokenizer, shortest, bool(vocab_size))
@@ -155,12 +157,19 @@ def design_run(
         ("Compile", estimate if estimate and compiles == on.compile else about_compiling),
         ("Warning", about_the_text),
         ("Note", modern.LARGEST_NOTE if is_largest else ""),
+        ("Note", _about_the_rank(options, cfg)),
         ("Warning", about_memory),
         *[("Warning", doubt) for doubt in _doubts(cfg)],
     )
     folder, data = RunFolder(Path("runs"), world), training_data(dataset, cfg, world)
     estimates = timed, estimated_bytes, steps_are_a_guess
     return Plan(options, start, cfg, precision, world, folder, data, None, notes, *estimates)
+
+
+def _about_the_rank(options: Options, cfg: RunConfig) -> str:
+    if (options.lora or 0) >= cfg.model.lora_rank:
+        return ""
+    return f"the adapters of {cfg.init_from} need rank {cfg.model.lora_rank}, so the run has that"
 
 
 def _should_compile(

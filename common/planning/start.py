@@ -3,8 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from ..building.architectures import edit_for_weights, edits_in, meta_model
 from ..building.edit_file import Edit, load_edit
+from ..building.token_rows import TABLES, new_rows, set_rows
 from ..edits.fingerprints import file_fingerprint
 from ..edits.record import (
     BY_NAME,
@@ -19,14 +22,17 @@ from ..edits.record import (
 from ..flags.options import Options
 from ..formats import bases
 from ..formats.checkpoint import Checkpoint
+from ..formats.peft_format import widen_adapters
 from ..formats.runfolder import RunFolder
 from ..formats.weights import add_base_weights, checksum_of, load_pretrained, merged
 from ..model import GPTModel
 from ..support.errors import UserError
+from ..text.chat.dataset import InstructionSet, tuned_on
 from ..text.chat.template import with_template
 from ..text.learn import learn_tokenizer
 from ..text.request import DataRequest
 from ..text.tokenizer import load_tokenizer
+from ..text.wording import some_of
 from .values import Plan, Start
 
 
@@ -47,7 +53,12 @@ def choose_start(options: Options, request: DataRequest, vocab_size: int | None)
 
 
 def _from_a_stored_model(name: str, options: Options) -> Start:
-    stored = merged(load_pretrained(name, options.n_heads, options.tokenizer))
+    stored = load_pretrained(name, options.n_heads, options.tokenizer)
+    if options.lora and stored.base_record and not options.edit:  # go on with the same adapters
+        cfg = widen_adapters(stored.cfg, stored.weights, options.lora, options.seed or 0)
+        record = stored.base_record | {"asked_rank": options.lora}
+        return Start(stored.tokenizer, cfg, stored.weights, None, stored.edits, base=record)
+    stored = merged(stored)
     cfg, base = stored.cfg, None
     if options.allow_missing_edits:
         edit = edit_for_weights(cfg, stored.weights, stored.edits, options.edit, name, False, True)
@@ -62,6 +73,20 @@ def _from_a_stored_model(name: str, options: Options) -> Start:
         base = {"name": name, "tokenizer": tokenizer, "sha256": checksum_of(stored.weights)}
     cfg = replace(cfg, lora_rank=options.lora or 0)
     return Start(stored.tokenizer, cfg, stored.weights, None, stored.edits, edit, base=base)
+
+
+def ready_for(records: InstructionSet, start: Start) -> Start:
+    """A new run's start, which remembers how the records are put, and knows their tokens."""
+    start = replace(start, tokenizer=tuned_on(records, start.tokenizer))
+    used = np.unique(records.corpus.tokens).tolist()
+    if not start.weights or not (rows := new_rows(start.weights, start.tokenizer, used)):
+        return start
+    set_rows(start.weights, rows)
+    names = some_of([start.tokenizer.spellings[token] for token in rows[TABLES[0]]])
+    records.notes.append(f"the model was never trained on {names}, so each gets a new embedding")
+    earlier = (start.base or {}).get("rows", {})
+    rows = {table: earlier.get(table, {}) | rows[table] for table in TABLES}
+    return replace(start, base=start.base and start.base | {"rows": rows})
 
 
 def _is_its_edit(edit: Edit, recorded: Edits, model: str, options: Options) -> bool:

@@ -9,7 +9,8 @@ import torch
 import gptspeed
 from common.distributed import World
 from common.formats.runfolder import RunFolder
-from common.formats.weights import checksum_of, load_pretrained
+from common.formats.weights import checksum_of, load_pretrained, merged
+from common.planning import start
 from helpers import BRIEF, CPU, DDP, SCRIPTS, SLIGHT, TUNED, call, saved, spawn, write_story
 
 RESUME = [TUNED, *BRIEF, "--resume", "--out"]
@@ -19,6 +20,13 @@ def tune(base, out, *flags, lora=4):
     flags = ["--data", "story.txt", "--steps", 2, "--lr", 0.01, "--batch-size", 4, *flags]
     flags += ["--lora", lora] if lora else []
     return call(TUNED, *BRIEF, "--init-from", base, "--out", out, *flags)
+
+
+def tune_on_top(base, out):
+    """As release 0.4 did: merge a run's adapters, and keep that run as the base of new ones."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(start, "load_pretrained", lambda *how: merged(load_pretrained(*how)))
+        tune(base, out).ok()
 
 
 def convert(model, to, out, *flags):
@@ -67,7 +75,7 @@ def test_a_run_that_an_earlier_release_wrote_into_its_base_opens():
 @pytest.mark.parametrize("target", [".", "checkpoint.pt", "../j2"])
 def test_a_base_that_leads_back_to_the_adapters_gets_one_short_message(target):
     tune("hf", "j").ok()
-    tune("j", "j2").ok()
+    tune_on_top("j", "j2")
     shutil.rmtree("hf")
     Path("j/base").symlink_to(target)
     result = call(SCRIPTS / "sample.py", "--model", "j")
@@ -77,7 +85,7 @@ def test_a_base_that_leads_back_to_the_adapters_gets_one_short_message(target):
 
 def test_a_base_may_be_a_link_to_another_runs_adapters_or_a_copy_of_them():
     tune("hf", "j").ok()
-    tune("j/best.pt", "j2").ok()
+    tune_on_top("j/best.pt", "j2")
     expected = weights_of("j2")
     Path("j").rename("moved")
     Path("j2/base").symlink_to("../moved/best.pt")
@@ -89,7 +97,7 @@ def test_a_base_may_be_a_link_to_another_runs_adapters_or_a_copy_of_them():
 
 def test_converting_a_run_spares_its_base_wherever_that_has_moved():
     tune("hf", "j").ok()
-    tune("j", "j2").ok()
+    tune_on_top("j", "j2")
     Path("hf").rename("moved")
     Path("j/base").symlink_to("../moved")
     before = contents("moved")
@@ -117,7 +125,7 @@ def test_converting_another_model_names_the_runs_that_it_would_break():
 @pytest.mark.parametrize("base", ["j", "j/best.pt", "j/checkpoint.pt"])
 def test_extending_a_base_names_the_run_that_needs_it(base):
     tune("hf", "j").ok()
-    tune(base, "j2").ok()
+    tune_on_top(base, "j2")
     shutil.rmtree("cache")  # as for the runs of an earlier release
     expected = saved("j").step
     call(*RESUME, "j", "--steps", 4).refused(str(Path("j2").resolve()), "--force")
