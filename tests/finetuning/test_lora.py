@@ -164,7 +164,7 @@ def test_a_model_learns_its_answers_and_stops_after_them(monkeypatch):
     ]
     flags = ["--init-from", "base", "--instructions", write_records(rows=rows * 3), "--out", "run"]
     out = call(TUNED, *BRIEF, *flags, "--steps", 60, "--lr", 0.01, "--sample-tokens", 9).ok().out
-    assert "the model    dogs\n" in out
+    assert "the record   a mat\n  the model    a mat\n" in out
     assert gptspeed.load("run").chat(as_messages(rows[0])[:1]) == "a mat"
     monkeypatch.setattr("sys.stdin", io.StringIO("cat\n\n" + "two " * 300))
     chat = call(SCRIPTS / "chat.py", "--model", "run").refused("Shorten it")
