@@ -20,7 +20,7 @@ from .findings import ROUNDING, SAME, Evidence, Finding, Remedy
 from .timings import Timings
 
 Work = Callable[[], object]
-SECONDS, MOST_PAIRS = 1.5, 8  # for each finding
+SECONDS, MOST_PAIRS = 3.0, 8  # for each finding
 SLOW_SHARE = 0.2  # of the time, from which data or evaluation is worth a finding
 
 

@@ -10,7 +10,7 @@ from .findings import Finding, Remedy, megabytes
 from .places import Place
 from .timings import PHASES
 
-WIDTH = 100
+WIDTH = 110
 # Each name's heading in the chapter, ch05_training_speed/README.md.
 FAULTS = {
     "dead_tf32": "TF32",
