@@ -65,7 +65,7 @@ class SkippedSaves:
             self._skip(as_path(f) or getattr(f, "name", None))
 
     def _shards(self, save: Callable, *args: Any, **kwargs: Any) -> None:
-        self._skip(kwargs.get("checkpoint_id"))
+        self._skip(getattr(kwargs.get("storage_writer"), "path", kwargs.get("checkpoint_id")))
 
     def _open_file(self, open_: Callable, file: Any, mode: str = "r", *args: Any, **kw: Any) -> IO:
         path = as_path(file) if "w" in mode else None

@@ -46,7 +46,7 @@ def write_shards(run: Path, step: int, weights: State, optimizer: Mapping, world
         raise UserError(
             f"Could not write {folder} ({cause}). The earlier checkpoint stays. Free some space."
         ) from None
-    mine = [*folder.glob(f"__{world.rank}_*"), *[folder / ".metadata"] * world.is_main]
+    mine = [*folder.glob(f"__{world.rank}_*"), *(folder.glob(".metadata") if world.is_main else ())]
     everyone = world.gather({file.name: _checksum(file) for file in mine})
     return {"folder": folder.name, "crc32": {k: v for part in everyone for k, v in part.items()}}
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from forked import run_ranks
-from helpers import SCRIPTS, SLIGHT, TUNED, Result, call, posix_only, spawn
+from helpers import FSDP, SCRIPTS, SLIGHT, TUNED, Result, call, posix_only, spawn
 from patients import DOCTOR, FAULTS, autocast, command, lines_of, marked_lines, read_report, write
 
 pytestmark = pytest.mark.slow
@@ -97,8 +97,9 @@ def test_a_remedy_that_fails_is_a_note_and_not_the_scripts_fault():
     assert "failed with compile on: division by zero" in out
 
 
-def test_our_own_script_has_no_fault():
-    command(TUNED, *SLIGHT, "--steps", 8, "--out", "run").ok()
+@pytest.mark.parametrize(("script", "ranks"), [(TUNED, 1), (FSDP, 2)], ids=["01", "03"])
+def test_our_own_script_has_no_fault(script, ranks):
+    command(script, *SLIGHT, "--steps", 8, "--out", "run", ranks=ranks).ok()
     report = read_report()
     assert report["steps"] == 8 and lines_of(report, *FAULTS) == []
     assert report["skipped_saves"] and not Path("run", "checkpoint.pt").exists()
