@@ -88,7 +88,8 @@ class Trace(TorchDispatchMode):
         if not (is_ordinary and is_scripts) or steps.is_recording_a_graph:
             return func(*args, **kwargs)
         name = func.overloadpacket.__name__
-        terms = terms_of(name, args, kwargs) if phase == BETWEEN else ()
+        can_read = not any(hasattr(tensor, "to_local") for tensor in inputs)  # not FSDP's shards
+        terms = terms_of(name, args, kwargs) if can_read and phase == BETWEEN else ()
         start = now(steps.device)
         result = func(*args, **kwargs)
         seconds = now(steps.device) - start
@@ -112,7 +113,7 @@ class Trace(TorchDispatchMode):
             op.flops, op.bytes_moved = kernel.flops, kernel.bytes_moved
             op.dtype = kernel.dtype if kernel.flops else op.dtype
             self._hold(HOLDERS.get(phase, op.place), outputs)
-            if first.numel() == 1 and (terms or phase == "backward"):
+            if can_read and first.numel() == 1 and (terms or phase == "backward"):
                 op.numbers = (*terms, first.item())
         for key in (id(tensor.untyped_storage()) for tensor in outputs):
             if kernel or key not in self._writers:  # a batch may be a view of an older tensor
