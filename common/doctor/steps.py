@@ -4,8 +4,8 @@ torch tells us when backward and the optimizer start and end. Nothing tells us w
 in between, so its stack is sampled a few dozen times a step.
 """
 
+import os
 import signal
-import sys
 import threading
 import time
 from _thread import interrupt_main
@@ -27,7 +27,7 @@ from .patches import intercept
 from .places import Stack, current_stack
 
 BETWEEN = "between"  # the phase that is neither backward nor the optimizer
-SAMPLE_SIGNAL = signal.SIGBREAK if sys.platform == "win32" else signal.SIGPROF  # never really sent
+SAMPLE_SIGNAL = getattr(signal, "SIGBREAK" if os.name == "nt" else "SIGPROF")  # never really sent
 
 
 @dataclass(eq=False)
