@@ -186,7 +186,7 @@ def test_what_the_csv_module_wrote_is_read_as_it_reads_it(header, delimiter, row
 def test_a_row_of_data_is_not_taken_for_the_header():
     write("a.csv", "sentence,kind\nIs the tide in?,question\nOnce there was a boat.,story\n")
     assert read("a.csv") == "Is the tide in?<EOT>Once there was a boat."
-    with pytest.raises(UserError, match="has the fields sentence, kind"):
+    with pytest.raises(UserError, match=r"fields are sentence, kind.*--prompt-field"):
         open_instructions(DataRequest(instructions=["a.csv"]), with_template(BYTES), 64)
 
 
