@@ -19,7 +19,7 @@ from .places import DOCTOR, current_stack
 from .visit import Enough, Visit, is_first_rank
 
 SECONDS = 90.0
-GRACE_SECONDS = 20  # for the replays, and for a step that turns out longer than those before it
+GRACE_SECONDS = 15  # for the replays, and for a step that turns out longer than those before it
 NO_STEP = (
     "The doctor finds steps by the step() of a torch.optim optimizer, called in the script's own "
     "process."
