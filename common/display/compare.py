@@ -9,6 +9,7 @@ from statistics import fmean, stdev
 
 from ..flags.parser import flags_in
 from ..formats.metrics import iter_metrics, read_summary
+from ..measure.verdict import judge, leak_verdict
 from ..support.errors import UserError, printable
 from ..support.table import table
 
@@ -107,30 +108,34 @@ def _over_the_seeds(groups: list[Group], in_bits: bool) -> str:
     tokenizers = {(g.settings["tokenizer"], g.settings["vocab_size"]) for g in groups}
     has_bits = all("bits_per_byte" in summary for group in summaries for summary in group)
     key = "bits_per_byte" if (in_bits or len(tokenizers) > 1) and has_bits else "val_loss"
-    results = [[summary[key] for summary in group] for group in summaries]
+    results = [{s["settings"]["seed"]: s[key] for s in group} for group in summaries]
+    leaks = [max(summary.get("leak", "") for summary in group) for group in summaries]
     rows, verdicts = [], []
-    for group, values in zip(groups, results, strict=True):
+    for group, by_seed, leak in zip(groups, results, leaks, strict=True):
+        values = list(by_seed.values())
         spread = f"{stdev(values):.4f}" if values[1:] else ""
         rows.append([group.label, len(values), f"{fmean(values):.4f}", spread])
         if any(group.settings.get(n) != groups[0].settings.get(n) for n in WHAT_IS_SCORED):
             verdicts.append(f"{group.label} was scored on other text, so it does not compare.")
         elif group is not groups[0]:
-            verdicts.append(f"{group.label} {verdict(values, results[0])}")
+            pairs = _paired(by_seed, results[0])
+            verdict = leak_verdict(leak, leaks[0]) or judge(*pairs, len(groups) - 1)
+            verdicts.append(
+                f"{group.label}, against the first in {len(pairs[0])} pair(s), {verdict}"
+            )
     what = "Mean bits a byte" if key == "bits_per_byte" else "Mean validation loss"
     header = "Runs that differ only in their seed", "Seeds", what, "Spread (standard deviation)"
     return "\n".join([table(header, rows), "", *map(printable, verdicts)]).rstrip()
 
 
-def verdict(values: list[float], baseline: list[float]) -> str:
-    difference = fmean(values) - fmean(baseline)
-    text = f"is {abs(difference):.4f} {'lower' if difference < 0 else 'higher'} than the first"
-    if min(len(values), len(baseline)) < 2:
-        return f"{text}. One seed cannot tell that from luck: run three of each."
-    spread = stdev(values) + stdev(baseline)
-    if abs(difference) <= spread:
-        return f"{text}. That is within the spread ({spread:.4f} for both), so it may be luck."
-    outcome = "better" if difference < 0 else "worse"
-    return f"{text}. That is more than the spread ({spread:.4f} for both), so it is {outcome}."
+def _paired(ours: dict, theirs: dict) -> tuple[list[float], list[float]]:
+    """Results by seed. Runs of one seed share some luck, so they pair up first; then any others."""
+    shared = [seed for seed in ours if seed in theirs]
+    first, second = (
+        [side[seed] for seed in dict.fromkeys([*shared, *side])][: min(len(ours), len(theirs))]
+        for side in (ours, theirs)
+    )
+    return first, second
 
 
 def _settings(folder: Path) -> dict:

@@ -1,11 +1,15 @@
 """From the speeds of pairs of turns to one ratio, and to how well it is known."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
 from statistics import fmean, stdev
 
 RESOLUTION = 0.05  # A ratio is resolved once its interval reaches no further than this either way.
+SLICES = 2000  # of the area under Student's distribution
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,14 @@ def paired_ratio(ours: Sequence[float], theirs: Sequence[float]) -> Ratio:
     return Ratio(math.exp(middle), math.exp(middle - reach), math.exp(middle + reach), count)
 
 
-def student_t(degrees: int) -> float:
-    """How many standard errors a 95% interval reaches either way, by Fisher's series."""
-    series = sum(term / degrees**n for n, term in enumerate((1.96, 2.372, 2.823, 2.556, 1.59)))
-    return {1: 12.706, 2: 4.303}.get(degrees, series)
+@cache
+def student_t(degrees: int, comparisons: int = 1) -> float:
+    """How many standard errors a 95% interval reaches either way. Several comparisons share the
+    other 5%, which is Bonferroni's correction."""
+    # Written as sqrt(degrees) * tan(angle), Student's t has the density cos(angle)^(degrees - 1).
+    width = math.pi / 2 / SLICES
+    areas = list(accumulate(math.cos((n + 0.5) * width) ** (degrees - 1) for n in range(SLICES)))
+    wanted = areas[-1] * (1 - 0.05 / comparisons)
+    n = bisect_left(areas, wanted)
+    angle = (n + (wanted - areas[n - 1]) / (areas[n] - areas[n - 1])) * width
+    return math.sqrt(degrees) * math.tan(angle)

@@ -23,6 +23,7 @@ from ..edits.fingerprints import source_fingerprint
 from ..edits.stock import undo_outdated_swaps
 from ..formats.metrics import FORMAT_VERSION, SUMMARY, iter_metrics
 from ..measure.audit import audit_step
+from ..measure.causality import find_leak
 from ..measure.profiling import StepProfiler
 from ..measure.timing import Clock
 from ..model import GPTModel
@@ -39,7 +40,7 @@ from .evaluation import score_model, uncompiled, whole_model
 from .log import StepLog
 from .saving import Diverged, Saver
 from .signals import StopRequest, resume_command
-from .summary import close_run
+from .summary import LEAK, close_run
 
 SAVE_SECONDS = 300
 READ_SECONDS = 1.0  # reading a loss makes Python wait for the GPU, so it is done this seldom
@@ -67,7 +68,7 @@ class Run:
         self._script = source_fingerprint(sys._getframe(1))  # tells runs of an edited loop apart
         self.log = StepLog(plan, self.clock, scaler)
         self.seconds_at: dict[int, float] = {}  # of training, at the steps where --minutes looked
-        self.step, self._in_a_step = 0, False
+        self.step, self._in_a_step, self._leak = 0, False, ""
         if saved := plan.start.saved:
             self.step, self.clock.train_seconds = saved.step, saved.train_seconds
             self.checkpoints.restore(saved)
@@ -214,6 +215,7 @@ class Run:
             self.saver.judge_weights()  # so that a later collapse shows against today's loss
             model = whole_model(self.plan, self.model)
             scores, text = score_model(self.plan, model, self._leave_if_asked)
+            self._look_for_a_leak(model)
         if not math.isfinite(scores["val_loss"]):
             raise self.saver.diverged(f"The validation loss is not finite at step {self.step}")
         if not self.options.no_save:  # before the log's line, after which this would not run again
@@ -226,6 +228,14 @@ class Run:
         self.folder.log([line])
         self.progress.loggers.log([line])
         self.progress.say(f"step {self.step}/{self.cfg.steps}: {text}")
+
+    def _look_for_a_leak(self, model: GPTModel, training: bool = False) -> None:
+        """At each evaluation, because a layer that starts at zero shows nothing at first."""
+        if self._leak or not self.edits.of_the_model:
+            return
+        self._leak = find_leak(model, self.cfg.context_length, self.plan.precision, training)
+        if self._leak:
+            self.progress.say(f"WARNING: {LEAK.format(self._leak)}.")
 
     def _save_after_an_error(self) -> None:
         """The other ranks may be dead, so rank 0 saves alone. Under 03 it has only its shards, and
@@ -269,6 +279,10 @@ class Run:
         self.saver.save(self.step, last_chance=True)
         self._evaluate_if_due(at_end=True)
         self.stop.close()  # nothing is left to lose
+        model = whole_model(self.plan, self.model)
+        with self.clock.aside("evaluating"), uncompiled(self.plan):
+            self._look_for_a_leak(model)  # a resumed run may have had no evaluation left
+            self._look_for_a_leak(model, training=True)  # only now can that disturb no step
         # AdamW counts only the steps that it took.
         taken = max((int(s.get("step", 0)) for s in self.optimizer.state.values()), default=0)
         best = min((line["val_loss"], line["step"]) for line in self.evaluations)
@@ -280,11 +294,11 @@ class Run:
             "best_step": best[1],
             "verdict": self.health.verdict(self.evaluations),
             "edits": self.edits.of_the_model | self.edits.training,
+            "leak": self._leak,
             "script": self._script,
             "skipped_steps": self.step - taken if self.plan.precision.loss_scaling else 0,
         }
         self.progress.close()
-        model = whole_model(self.plan, self.model)
         with uncompiled(self.plan):
             for line in close_run(self.plan, model, self.audit, self.clock, outcome):
                 self.progress.say(line)

@@ -32,6 +32,11 @@ VERDICTS = {
     "diverged": "the run diverged: training and validation loss both rose. Use the best weights, "
     "or a lower --lr",
 }
+LEAK = (
+    "THE MODEL CAN CHEAT, so its losses cannot be trusted. Its logits depend on {}. Look for an "
+    "edit that mixes positions or rows, such as a convolution that is padded on both sides, "
+    "attention without its mask, or BatchNorm"
+)
 
 
 def close_run(
@@ -135,6 +140,7 @@ def _closing_report(summary: dict, memory_kind: str, folder: Path) -> str:
         ("Validation", score),
         ("Best", best),
         ("Warning", VERDICTS.get(summary.get("verdict", ""))),
+        ("WARNING", summary.get("leak") and LEAK.format(summary["leak"])),
         ("Speed", f"{summary['tokens_per_second']:,.0f} tokens/s: {work}"),
         ("Off the clock", aside),
         ("MFU", summary["mfu"] and f"{summary['mfu']:.0%} of {summary['mfu_basis']}"),

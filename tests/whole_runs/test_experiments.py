@@ -12,7 +12,6 @@ import torch
 import gptspeed
 from common import faster
 from common.data import TrainingData
-from common.display.compare import verdict
 from common.formats.metrics import read_summary
 from helpers import (
     BRIEF,
@@ -281,13 +280,7 @@ def test_runs_are_grouped_by_all_but_their_seed(flags):
         f"{finals.mean():.4f}",
         f"{finals.std():.4f}",
     ]
-    assert out.splitlines()[-2].startswith("slow1") and "so it is worse" in out.splitlines()[-2]
-
-
-def test_a_difference_within_the_spread_is_called_that():
-    assert "within the spread" in verdict([1.9, 2.0, 2.1], [2.0, 2.1, 2.2])
-    assert "so it is better" in verdict([1.7, 1.8, 1.9], [2.0, 2.1, 2.2])
-    assert "One seed cannot tell" in verdict([1.0], [2.0, 2.1, 2.2])
+    assert out.splitlines()[-2].startswith("slow1") and "is worse" in out.splitlines()[-2]
 
 
 def test_python_takes_a_function_and_a_text_and_exports_and_scores_tasks(flags):
