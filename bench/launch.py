@@ -12,26 +12,19 @@ from pathlib import Path
 
 import psutil
 
-from common.commands.launcher import local_launch
+from common.commands.launcher import ROOT as ROOT
+from common.commands.launcher import command as command
+from common.commands.launcher import last_words as last_words
 from common.formats.metrics import read_metrics, read_summary
 from common.support.errors import UserError
 from common.support.table import table as table
 
-ROOT = Path(__file__).resolve().parents[1]
 ORIG = ROOT / "ch05_training_speed" / "00_orig.py"
 TUNED = ORIG.with_name("01_opt_single_gpu.py")
 DDP = ORIG.with_name("02_opt_multi_gpu_ddp.py")
 FSDP = ORIG.with_name("03_opt_multi_gpu_fsdp.py")
 TIMING_ONLY = ("--eval-every", "0", "--eval-tokens", "1", "--no-save", "--sample-tokens", "0")
 WARM_UP_STEPS = 1  # after a first pass that is not timed at all; it allocates AdamW's state
-
-
-def command(script: Path, ranks: int = 1) -> list[str]:
-    launcher = ["-m", "torch.distributed.run", *local_launch(ranks)] if ranks > 1 else []
-    is_installed = ROOT in script.parents and (ROOT / "__init__.py").exists()
-    # Then `common` must come from the package.
-    through = [str(ROOT / "scripts" / "cli.py"), "run-file"] if is_installed else []
-    return [sys.executable, *launcher, *through, str(script)]
 
 
 def run(words: Sequence[object], env: Mapping[str, str] | None = None) -> str:
@@ -57,13 +50,6 @@ def kill_with_children(process: subprocess.Popen) -> None:
     for member in family:
         with suppress(psutil.Error):
             member.kill()
-
-
-def last_words(errors: str, status: int) -> str:
-    """Why a process failed: our own message if it left one, or else its last line."""
-    lines = errors.strip().splitlines() or [f"exit status {status}"]
-    ours = [line for line in lines if line.startswith("error: ")]
-    return (ours or lines)[-1].removeprefix("error: ")
 
 
 def train(

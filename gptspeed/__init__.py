@@ -1,4 +1,4 @@
-"""Train and use a GPT from Python: `train`, `load`, `doctor`, `UserError`. See docs/python.md."""
+"""Train and use a GPT from Python: `train`, `load`, `experiment`, `doctor`. See docs/python.md."""
 
 import sys
 from importlib import import_module
@@ -9,9 +9,9 @@ from ._scripts import INSTALLED, ROOT, Finder
 if TYPE_CHECKING:
     from common.doctor.front import doctor
 
-    from ._api import Model, Result, UserError, load, train
+    from ._api import Model, Result, UserError, experiment, load, train
 
-__all__ = ["Model", "Result", "UserError", "doctor", "load", "train"]
+__all__ = ["Model", "Result", "UserError", "doctor", "experiment", "load", "train"]
 
 if not INSTALLED:  # in a clone, common/ and the others lie beside this folder, not in it
     __path__.append(str(ROOT))

@@ -40,7 +40,7 @@ from .common.text.chat.template import tuned_with
 from .common.text.request import DataRequest
 from .common.text.tokenizer import END_OF_TEXT, Tokenizer
 
-__all__ = ["Model", "Result", "UserError", "load", "train"]
+__all__ = ["Model", "Result", "UserError", "experiment", "load", "train"]
 
 Location = str | os.PathLike
 Text = str | Sequence[str]  # one document, or several
@@ -89,6 +89,23 @@ def train(
     }
     summary = read_summary(folder)
     return Result(folder, summary["val_loss"], losses, val_losses, summary)
+
+
+def experiment(
+    *tries: str, text: Text | None = None, val_text: Text | None = None, **flags: Any
+) -> dict:
+    """`experiment("--edit idea.py", seeds=5, data="my.txt")` is
+    `experiment.py --try "--edit idea.py" --seeds 5 --data my.txt`. Returns its JSON."""
+    if callable(flags.get("edit")) or not all(isinstance(words, str) for words in tries):
+        raise UserError(
+            'Give each arm as a str of flags, such as "--edit idea.py". Every run has a process of '
+            "its own, so an edit must be in a file."
+        )
+    script = import_module("gptspeed.scripts.experiment")
+    with _restoring_tf32_and_explaining():
+        flags = _with_text(_with_text(flags, "data", text), "val_data", val_text)
+        words = as_words(flags, script.experiment_parser())
+        return script.run([*words, *(f"--try={arm}" for arm in tries)])
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ COMMANDS = {
     "ddp": ("ch05_training_speed/02_opt_multi_gpu_ddp.py", "train in several processes"),
     "fsdp": ("ch05_training_speed/03_opt_multi_gpu_fsdp.py", "the same, with the model sharded"),
     "doctor": ("scripts/doctor.py", "find what is wrong or slow in any training script"),
+    "experiment": ("scripts/experiment.py", "test an idea over seeds and rates, for a verdict"),
     "plan": ("scripts/plan.py", "say whether a run would fit, and how long it would take"),
     "prepare": ("scripts/prepare.py", "tokenise ahead of a run"),
     "check-precision": ("scripts/check_precision.py", "show what this machine really computes"),

@@ -12,7 +12,7 @@ from common.support.errors import UserError, clear_errors
 
 ONLY_TIMED = ("tokenizer", "steps", "rounds", "seconds", "ranks")
 NOT_FOR_LEARNING = ("preset", "batch_size", "json", "simulate", *ONLY_TIMED)
-ONLY_LEARNING = ("minutes", "data")
+ONLY_LEARNING = ("minutes", "data", "seeds", "rates")
 
 
 def main() -> None:
@@ -66,6 +66,8 @@ def main() -> None:
     add = parser.add_argument_group("what is learnt in equal time").add_argument
     add("--learning", action="store_true", help="climb to the modern recipe, in equal time")
     add("--minutes", type=positive, default=0.3, help="how long each of those rungs trains")
+    add("--seeds", type=whole(1, 1000), default=3, help="the seeds of each rung, at each rate")
+    add("--rates", type=positive, nargs="+", metavar="RATE", help="as in experiment.py")
     add(
         "--data",
         nargs="+",

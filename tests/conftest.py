@@ -2,6 +2,7 @@ import gc
 import importlib.util
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -77,3 +78,27 @@ def gpt2_tokenizer():
     from common.text.tokenizer import load_tokenizer
 
     return load_tokenizer("gpt2")
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """An experiment's runs, which start in this process to save loading torch for each."""
+    import gptspeed.common.commands.many_runs
+    from common.commands import forecast, many_runs
+    from helpers import call
+
+    def run(words, **options):
+        done = call(*words[1:])
+        return SimpleNamespace(returncode=done.code, stdout=done.out, stderr=done.err)
+
+    def popen(words, env, stdout, stderr):
+        runs.append(words)
+        done = run(words)
+        stdout.write((done.stdout + done.stderr).encode())
+        return SimpleNamespace(returncode=done.returncode, poll=lambda: done.returncode)
+
+    runs = []
+    monkeypatch.setattr(forecast, "TRIAL_SECONDS", 0)
+    for module in (many_runs, gptspeed.common.commands.many_runs):
+        monkeypatch.setattr(module, "subprocess", SimpleNamespace(run=run, Popen=popen))
+    return runs

@@ -72,6 +72,9 @@ def _describe(plan: Plan, machine: Machine) -> tuple[dict, str]:
     disk = 0 if options.no_save else _disk_bytes(cfg)
     settings = ("preset", "steps", "context_length", "batch_size", "micro_batch_size", "precision")
     result = {name: getattr(cfg, name) for name in settings} | {
+        "lr": cfg.lr,
+        "minutes": cfg.minutes,
+        "data_fingerprint": dataset.fingerprint,
         "parameters": parameters,
         "tokens": round(cfg.steps * cfg.batch_size * dataset.lengths(cfg.context_length)[0]),
         "ranks": machine.ranks,
@@ -87,7 +90,7 @@ def _describe(plan: Plan, machine: Machine) -> tuple[dict, str]:
     }
     described = ": described, not measured" if machine.device is None else ""
     each = "for each rank, sharded" if options.loop.sharded else "for each rank"
-    duration = " to ".join(dict.fromkeys(map(_duration, hours)))
+    length = " to ".join(dict.fromkeys(map(duration, hours)))
     rows = [
         ("Device", f"{machine.ranks} x {machine.precision.hardware.name}{described}"),
         ("Compute dtype", f"{machine.precision.name}: {machine.precision.reason}"),
@@ -101,7 +104,7 @@ def _describe(plan: Plan, machine: Machine) -> tuple[dict, str]:
             f"about {gigabytes(needs)} of {gigabytes(machine.memory_bytes)} {each} (estimated)",
         ),
         ("Disk", f"up to {gigabytes(disk)} in the run folder"),
-        ("Time", f"{duration} of training: {basis}" if hours else basis),
+        ("Time", f"{length} of training: {basis}" if hours else basis),
         *notes,
     ]
     return result, printable(as_rows(rows))
@@ -157,7 +160,7 @@ def _disk_bytes(cfg: RunConfig) -> int:
     return 3 * checkpoint + weights * (1 + (cfg.keep_every and cfg.steps // cfg.keep_every))
 
 
-def _duration(hours: float) -> str:
+def duration(hours: float) -> str:
     if hours >= 1.5:
         return f"{hours:,.1f} hours"
     return f"{hours * 60:.0f} minutes" if hours * 60 >= 1.5 else f"{hours * 3600:.2g} seconds"

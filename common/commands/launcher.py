@@ -1,4 +1,4 @@
-"""Start several ranks on this machine, for `gptspeed ddp` and `gptspeed fsdp`."""
+"""Start one of our scripts in a new process, or as several ranks on this machine."""
 
 import os
 import socket
@@ -8,6 +8,23 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def command(script: Path, ranks: int = 1) -> list[str]:
+    launcher = ["-m", "torch.distributed.run", *local_launch(ranks)] if ranks > 1 else []
+    is_installed = ROOT in script.parents and (ROOT / "__init__.py").exists()
+    # Then `common` must come from the package.
+    through = [str(ROOT / "scripts" / "cli.py"), "run-file"] if is_installed else []
+    return [sys.executable, *launcher, *through, str(script)]
+
+
+def last_words(errors: str, status: int) -> str:
+    """Why a process failed: our own message if it left one, or else its last line."""
+    lines = errors.strip().splitlines() or [f"exit status {status}"]
+    ours = [line for line in lines if line.startswith("error: ")]
+    return (ours or lines)[-1].removeprefix("error: ")
 
 
 def local_launch(ranks: int) -> list[str]:

@@ -1,5 +1,6 @@
 """Loss curves, for one run or several."""
 
+import textwrap
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,11 +26,13 @@ def new_axes(width: float = 7, height: float = 4) -> "Axes":
     return new_panels(width, height, [1])[0]
 
 
-def new_panels(width: float, height: float, shares: list[float]) -> list["Axes"]:
+def new_panels(
+    width: float, height: float, shares: list[float], sharex: bool = True
+) -> list["Axes"]:
     from matplotlib.figure import Figure  # not pyplot, which would look for a screen
 
     figure = Figure(figsize=(width, height), dpi=110, layout="constrained")
-    panels = figure.subplots(len(shares), sharex=True, squeeze=False, height_ratios=shares)[:, 0]
+    panels = figure.subplots(len(shares), sharex=sharex, squeeze=False, height_ratios=shares)[:, 0]
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)
     return list(panels)
@@ -95,6 +98,32 @@ def plot_runs(folders: Sequence[Path], path: Path, x: str = "tokens", y: str = "
     panels[-1].set_xlabel(AXIS_LABELS[x])
     panels[-1].locator_params("x", nbins=6)
     save_chart(axes, path)
+
+
+def plot_experiment(arms: list[dict], path: Path) -> None:
+    """Above, each arm's mean curve at its best rate. Below, the differences and their intervals."""
+    height = 0.6 + 0.35 * len(arms)
+    above, below = new_panels(8, 4 + height, [4, height], sharex=False)
+    x = "seconds" if len({arm["steps"] for arm in arms} - {None}) > 1 else "tokens"
+    labels = []
+    for index, arm in enumerate(arms):
+        ended = [run for run, loss in zip(arm["runs"], arm["losses"], strict=True) if loss]
+        # The untrained model's loss would flatten the rest.
+        logs = [[line for line in _placed_lines(Path(run), x) if line["step"]] for run in ended]
+        curves = [_curve(lines, "bits_per_byte") for lines in logs] or [([], [])]
+        above.plot(*_mean_in_a_band(above, curves, index), "o-", color=f"C{index}", markersize=3.5)
+        if arm.get("difference") is not None:
+            reach = None if arm["low"] is None else arm["high"] - arm["difference"]
+            below.errorbar(arm["difference"], index, xerr=reach, fmt="o", color=f"C{index}")
+        name = printable(textwrap.shorten(arm["name"], 40, placeholder="..."))
+        labels.append(f"{name}: {arm['verdict']}" if "verdict" in arm else name)
+    below.set_yticks(range(len(arms)), labels, parse_math=False, fontfamily=_fonts())
+    for index, label in enumerate(below.get_yticklabels()):
+        label.set_color(f"C{index}")  # so these are the legend of the curves too
+    below.axvline(0, color="0.35", linewidth=1)
+    below.set(ylim=(len(arms) - 0.5, -0.5), xlabel="Difference in bits a byte, with 95% interval")
+    above.set(xlabel=AXIS_LABELS[x], ylabel="Validation bits a byte")
+    save_chart(above, path)
 
 
 def _mean_in_a_band(axes: "Axes", curves: list[Curve], colour: int) -> Curve:

@@ -260,6 +260,9 @@ class Options:
     eval_tokens: int | None = output(
         "the most validation tokens to score. 0 means all (default: 65536)", type=whole(0)
     )
+    score_halves: bool | None = output(
+        "at the end, also score each half of the validation text, as experiment.py needs"
+    )
     task: str | None = output(
         "also score this task at each evaluation", choices=("lambada", "hellaswag")
     )

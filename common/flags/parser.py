@@ -41,9 +41,7 @@ def parse_options(script: str, argv: Sequence[str] | None = None) -> Options:
 
 def options_from(given: Flags, parser: Parser, script: str) -> Options:
     """The flags that were given, over those of --config, over the values that `script` works by."""
-    if "config" in given:
-        in_file = given_flags(parser, read_config(given["config"], parser))
-        given = under(given, without_edit(in_file, given.get("edit"), given["config"]))
+    given = given | with_config(given, parser)
     if not LOOPS[script].optimised:
         given |= {f.name: False for f in fields(Speedups)}
         given |= {"recipe": "book", "optimizer": "adamw", "precision": "fp32"}
@@ -51,6 +49,14 @@ def options_from(given: Flags, parser: Parser, script: str) -> Options:
     options = Options(script, **{name: value for name, value in given.items() if name in known})
     _refuse_conflicts(options)
     return options
+
+
+def with_config(given: Flags, parser: Parser) -> Flags:
+    """A copy in which the flags of any config file stand in place of its name."""
+    if "config" in given:
+        in_file = given_flags(parser, read_config(given["config"], parser))
+        given = under(given, without_edit(in_file, given.get("edit"), given["config"]))
+    return {name: value for name, value in given.items() if name != "config"}
 
 
 def build_parser(script: str, prog: str | None = None) -> Parser:

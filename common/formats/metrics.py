@@ -7,6 +7,7 @@ from pathlib import Path
 
 METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
+DIVERGENCE = "diverged.txt"  # why the run ended, if it did so by diverging
 FORMAT_VERSION = 2  # of both files; each summary and each evaluation line carries it
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from ..building.architectures import model_with
@@ -13,7 +14,9 @@ from ..measure.evaluate import evaluate, evaluate_answers
 from ..measure.tasks import describe_task, score_task
 from ..model import GPTModel, without_padding
 from ..planning.values import Plan
+from ..support.errors import UserError
 from ..support.shards import is_sharded, whole
+from ..text.dataset import IN_MEMORY_TOKENS
 
 
 def uncompiled(plan: Plan) -> AbstractContextManager:
@@ -53,3 +56,20 @@ def score_model(plan: Plan, model: GPTModel, between_batches: Callable) -> tuple
         scores |= {f"{cfg.task}_{k}": v for k, v in task.items() if math.isfinite(v)}
         text += f". {describe_task(str(cfg.task), task)}"
     return scores, text
+
+
+def score_halves(plan: Plan, model: GPTModel) -> list[float]:
+    """Bits a byte on the first half of the validation text, and on the second."""
+    cfg, text, lengths = plan.cfg, plan.data.validation, plan.tokenizer.byte_lengths
+    if len(text) < (2 if cfg.instructions else 4):
+        raise UserError("The validation text is too short to halve. Give more, with --val-data.")
+    how = plan.precision, plan.world, cfg.micro_batch_size, cfg.eval_tokens, False, lengths
+    middle = len(text) // 2
+    if cfg.instructions:
+        parts = text[:middle], text[middle:]
+        return [evaluate_answers(model, part, *how).bits_per_byte for part in parts]
+    if len(text) <= IN_MEMORY_TOKENS:  # by bytes, so that every tokenizer cuts at the same place
+        ends = np.cumsum(lengths[np.asarray(text)])
+        middle = int(np.clip(np.searchsorted(ends, ends[-1] / 2), 1, len(text) - 2))
+    parts = text[: middle + 1], text[middle:]  # a part's first token is not scored
+    return [evaluate(model, part, cfg.context_length, *how).bits_per_byte for part in parts]

@@ -7,7 +7,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from itertools import count, takewhile
 from types import TracebackType
@@ -21,7 +21,7 @@ from ..display.report import opening_report
 from ..distributed import World
 from ..edits.fingerprints import source_fingerprint
 from ..edits.stock import undo_outdated_swaps
-from ..formats.metrics import FORMAT_VERSION, SUMMARY, iter_metrics
+from ..formats.metrics import DIVERGENCE, FORMAT_VERSION, SUMMARY, iter_metrics
 from ..measure.audit import audit_step
 from ..measure.causality import find_leak
 from ..measure.profiling import StepProfiler
@@ -34,9 +34,10 @@ from ..planning.values import Plan
 from ..support.errors import UserError, is_out_of_memory
 from ..support.old_names import old_names
 from ..support.shards import is_sharded
+from ..support.storage import write_text
 from .checkpoints import Checkpoints
 from .divergence import Health
-from .evaluation import score_model, uncompiled, whole_model
+from .evaluation import score_halves, score_model, uncompiled, whole_model
 from .log import StepLog
 from .saving import Diverged, Saver
 from .signals import StopRequest, resume_command
@@ -91,7 +92,7 @@ class Run:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        with self.until_the_end:
+        with self.until_the_end, self._noting_divergence(error):
             if error is None:
                 self._finish()
             elif isinstance(error, Exception) and not isinstance(error, Diverged):
@@ -103,6 +104,20 @@ class Run:
     @property
     def saved_step(self) -> int:
         return self.saver.saved_step
+
+    @contextmanager
+    def _noting_divergence(self, error: BaseException | None) -> Iterator[None]:
+        """So that another program can tell a run that diverged from one that was cut off."""
+        try:
+            yield
+        except Diverged as at_the_end:
+            error = at_the_end
+            raise
+        finally:
+            if self.world.is_main and isinstance(error, Diverged):
+                write_text(self.folder.path / DIVERGENCE, f"{error}\n")
+            elif self.world.is_main:
+                (self.folder.path / DIVERGENCE).unlink(missing_ok=True)
 
     def record(self, cfg: RunConfig) -> RunConfig:
         """Note the settings that the script uses from now on, so that those are what is stored."""
@@ -283,6 +298,7 @@ class Run:
         with self.clock.aside("evaluating"), uncompiled(self.plan):
             self._look_for_a_leak(model)  # a resumed run may have had no evaluation left
             self._look_for_a_leak(model, training=True)  # only now can that disturb no step
+            halves = {"halves": score_halves(self.plan, model)} if self.options.score_halves else {}
         # AdamW counts only the steps that it took.
         taken = max((int(s.get("step", 0)) for s in self.optimizer.state.values()), default=0)
         best = min((line["val_loss"], line["step"]) for line in self.evaluations)
@@ -295,6 +311,7 @@ class Run:
             "verdict": self.health.verdict(self.evaluations),
             "edits": self.edits.of_the_model | self.edits.training,
             "leak": self._leak,
+            **halves,
             "script": self._script,
             "skipped_steps": self.step - taken if self.plan.precision.loss_scaling else 0,
         }

@@ -223,16 +223,18 @@ def test_time_to_quality_stops_each_rival_at_the_books_loss(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_learning_ladder_runs_and_changes_the_flags_of_the_rung_below(monkeypatch):
+def test_the_learning_ladder_runs_and_changes_the_flags_of_the_rung_below(started):
     rungs = list(learning.learning_rungs().values())
     assert all(a != b for a, b in pairwise(rungs)) and "soften" not in rungs[-1]
+    assert len({flags["lr"] for flags in rungs if "lr" in flags}) == 1  # no rung raises the rate
     for flags in rungs:
         parse_options("train", as_words(flags))
-    flags = ["--learning", "--minutes", 0.005, "--data", write_story(), "--only", "own size"]
-    flags += ["--skip", "tied"]
+    flags = ["--learning", "--minutes", 0.002, "--data", write_story(words=2000), "--only", "Muon"]
+    flags += ["--seeds", 1, "--rates", 0.01]
     call(SCRIPTS / "speed_ladder.py", *flags, "--device", "cpu", "--out", "out").ok()
-    [top] = json.loads(Path("out/learning.json").read_text())["rungs"]
-    assert 0 < top["bits_per_byte"] < 9 and Path("out/learning.png").exists()
+    below, top = json.loads(Path("out/learning.json").read_text())["rungs"]
+    assert top["difference"] == pytest.approx(top["bits_per_byte"] - below["bits_per_byte"])
+    assert top["against"] == "clipping" and Path("out/learning.png").exists()
 
 
 @pytest.mark.slow
