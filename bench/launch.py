@@ -15,6 +15,7 @@ import psutil
 from common.commands.launcher import ROOT as ROOT
 from common.commands.launcher import command as command
 from common.commands.launcher import last_words as last_words
+from common.commands.launcher import local_launch as local_launch
 from common.formats.metrics import read_metrics, read_summary
 from common.support.errors import UserError
 from common.support.table import table as table
