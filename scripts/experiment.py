@@ -13,7 +13,8 @@ from common.flags.parser import Flags, build_parser, given_flags, options_from, 
 from common.support.errors import UserError, clear_errors
 from common.support.storage import write_text
 
-SAME_IN_ALL = ("seed", "out", "device", "val_data", "val_tokens", "eval_tokens", "instructions")
+SAME_IN_ALL: tuple[str, ...] = ("seed", "out", "device", "val_data", "val_tokens", "eval_tokens")
+SAME_IN_ALL += ("instructions", "answer_field")
 SET_THE_VALIDATION_TEXT = ("data", "max_tokens", "text_field", "encoding")  # unless --val-data does
 
 
