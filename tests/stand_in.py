@@ -151,6 +151,8 @@ def install(card):
     module = backend_registration._DummyBackendModule()
     module.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
     module.get_device_properties = lambda _: SimpleNamespace(total_memory=card_bytes(described))
+    module.get_rng_state = lambda _: torch.get_rng_state()  # it draws from the CPU's generator
+    module.set_rng_state = lambda state, _: torch.set_rng_state(state)
     backend_registration._setup_privateuseone_for_python_backend(NAME, module)
     torch.autograd.set_multithreading_enabled(False)
     torch.__future__.set_swap_module_params_on_conversion(True)

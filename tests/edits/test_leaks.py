@@ -19,6 +19,7 @@ from helpers import (
     assert_same_run,
     call,
     on_cpu,
+    on_stand_in,
     random_weights,
     sped_up,
     write_story,
@@ -119,3 +120,11 @@ def edit(model):
     monkeypatch.setattr(runlog, "find_leak", lambda *args: "")
     call(TUNED, *flags, "--out", "unchecked").ok()
     assert_same_run("checked", "unchecked")
+
+
+@pytest.mark.slow
+def test_the_check_runs_on_an_accelerator(flags):
+    Path("idea.py").write_text("def edit(model): model.final_norm.forward = lambda x: x")
+    there = [TUNED, *flags, "--steps", 1, "--device", "auto", "--precision", "auto"]
+    out = on_stand_in("RTX 4090", there).ok().out
+    assert "final_norm" in out and "CHEAT" not in out
