@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 
 from common.config import Speedups
 from common.flags.options import flag
@@ -25,7 +26,8 @@ class Shape:
     dropout: float = 0.0
 
     def __str__(self) -> str:
-        text = f"{self.preset}, {self.tokenizer}, {self.batch_size} x {self.context_length}"
+        tokens = Path(self.tokenizer).name  # it may be a folder
+        text = f"{self.preset}, {tokens}, {self.batch_size} x {self.context_length}"
         return text + (f", dropout {self.dropout}" if self.dropout else "")
 
 
