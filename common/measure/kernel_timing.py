@@ -64,10 +64,11 @@ def _onednn_gain() -> float:
 
 
 def _attention_gain() -> float:
+    """At a long context, because with a short one attention is little of the step."""
     plain, fused = (MultiHeadAttention(ModelConfig(1, 256, 256, 4, 1)) for _ in range(2))
     on = Speedups(fused_attention=True)
     apply_speedups(fused, on, choose_precision(detect_hardware("cpu"), "bf16"))
-    qkv = _random(3, 2, 4, 256, 64).bfloat16().requires_grad_()
+    qkv = _random(3, 1, 2, 1024, 64).bfloat16().requires_grad_()
     with torch.enable_grad():
         return _gain(
             lambda: plain.attend(*qkv).sum().backward(), lambda: fused.attend(*qkv).sum().backward()
