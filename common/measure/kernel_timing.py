@@ -68,17 +68,19 @@ def _attention_gain() -> float:
     plain, fused = (MultiHeadAttention(ModelConfig(1, 256, 256, 4, 1)) for _ in range(2))
     on = Speedups(fused_attention=True)
     apply_speedups(fused, on, choose_precision(detect_hardware("cpu"), "bf16"))
-    qkv = _random(3, 1, 2, 1024, 64).bfloat16().requires_grad_()
+    qkv = _random(3, 1, 8, 1024, 64).bfloat16().requires_grad_()
     with torch.enable_grad():
         return _gain(
-            lambda: plain.attend(*qkv).sum().backward(), lambda: fused.attend(*qkv).sum().backward()
+            lambda: plain.attend(*qkv).sum().backward(),
+            lambda: fused.attend(*qkv).sum().backward(),
+            turns=4,
         )
 
 
-def _gain(without: Callable[[], object], with_it: Callable[[], object]) -> float:
+def _gain(without: Callable[[], object], with_it: Callable[[], object], turns: int = 15) -> float:
     """The best of several turns each, as noise only ever adds time."""
     best = [float("inf")] * 2
-    for _ in range(15):
+    for _ in range(turns):
         for side, work in enumerate((without, with_it)):
             start = time.perf_counter()
             work()
