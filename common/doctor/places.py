@@ -56,7 +56,8 @@ def frames(frame: FrameType | None = None) -> list[FrameType]:
 def current_stack(frame: FrameType | None = None) -> Stack:
     places: list[Place] = []
     module_depth, iterator_depth, compiled_depth, by_hand = 0, 0, 0, False
-    for each in frames(frame):
+    # Not from this frame, which would then refer to itself, and keep its callers' tensors alive.
+    for each in frames(frame or sys._getframe(1)):
         file, function = each.f_code.co_filename, each.f_code.co_name
         if function == "compile_wrapper":
             compiled_depth = compiled_depth or len(places)

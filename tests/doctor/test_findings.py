@@ -124,9 +124,10 @@ def test_the_books_model_has_each_cost_at_its_line(diagnose, capsys):
         for found in report["findings"]
     ]
     assert "queries @ keys" in attention and "x.mean(" in norm and "tanh" in gelu
-    # The line of the loss holds this step's log-probabilities, and so does the step before.
+    # The line of the loss holds the log-probabilities. The logits have been freed by then.
     logits, weights = 2 * 64 * 9000 * 4, 2 * 9000 * 16 * 4
-    assert report["peak_bytes"][f"patient.py:{loss}"] == pytest.approx(2 * logits, rel=0.01)
+    assert report["peak_bytes"][f"patient.py:{loss}"] == pytest.approx(logits, rel=0.01)
+    assert sum(report["peak_bytes"].values()) < 4 * weights + 3.2 * logits
     assert report["peak_bytes"]["weights"] == pytest.approx(weights, rel=0.05)
     estimated = {name for name, remedy in remedies(report).items() if not remedy["measured"]}
     assert estimated == {"stored_attention", "large_logits", "unfused_layer"}
