@@ -4,14 +4,13 @@ from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import fields
 
+from ..config import Speedups
 from ..flags import parser
 from ..flags.options import SPEED, Options, flag
 from ..flags.parser import DESCRIPTIONS, build_parser
 from ..planning.resume import recorded_flags
 
-SPEEDUP_HELP = {
-    f.name: f.metadata["argparse"]["help"] for f in fields(Options) if SPEED in f.metadata.values()
-}
+SPEEDUP_HELP = {f.name: parser.help_texts()[f.name] for f in fields(Speedups)}
 
 
 def parse_options(script: str, argv: Sequence[str] | None = None) -> Namespace:

@@ -9,6 +9,8 @@ from typing import NoReturn
 from ..config import PRECISIONS
 from ..support.errors import UserError
 
+SEVERAL: dict = {"nargs": "+", "action": "extend"}  # for a flag that takes a list
+
 
 class _Help(argparse.HelpFormatter):
     def _get_help_string(self, action: argparse.Action) -> str:
@@ -73,18 +75,9 @@ def add_device_options(parser: Parser, precisions: tuple[str, ...] = PRECISIONS)
 
 def add_model_options(parser: Parser, several: bool = False) -> None:
     add = parser.add_argument_group("model").add_argument
-    repeatable: dict = {"nargs": "+", "action": "extend"} if several else {}
-    add(
-        "--model",
-        required=True,
-        **repeatable,
-        help="a run folder, gpt2, a Hugging Face id or folder, or a .pth file",
-    )
-    add(
-        "--n-heads",
-        type=whole(1),
-        help="the attention heads of a .pth file (default: GPT-2's, if it has GPT-2's width)",
-    )
+    kinds = "a run folder, gpt2, a Hugging Face id or folder, or a .pth file"
+    add("--model", required=True, help=kinds, **(SEVERAL if several else {}))
+    add("--n-heads", type=whole(1), help="the heads of a .pth file (default: as in GPT-2's sizes)")
     add("--tokenizer", help="gpt2, bytes or a folder (default: the model's own, else gpt2)")
     add("--edit", type=path, metavar="FILE", help="the edit that the model was trained with")
     add("--allow-missing-edits", action="store_true", help="go on without that edit")

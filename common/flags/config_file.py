@@ -51,7 +51,7 @@ def read_config(name: str, parser: ArgumentParser) -> list[str]:
 
 def as_words(values: Mapping[str, object], parser: ArgumentParser) -> list[str]:
     """From a file's keys, or a function's keywords. Dashes and underscores are alike."""
-    actions = {s: action for action in parser._actions[1:] for s in action.option_strings}
+    actions = {s: a for s, a in parser._option_string_actions.items() if "--help" not in s}
     words = []
     for key, value in values.items():
         name = key.replace("_", "-")

@@ -1,9 +1,12 @@
 """From a command line, and any config file that it names, to Options."""
 
-from argparse import BooleanOptionalAction, Namespace
+import ast
+import inspect
+from argparse import SUPPRESS, Action, BooleanOptionalAction, Namespace
 from collections.abc import Sequence
 from dataclasses import fields
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +25,11 @@ DESCRIPTIONS = {
     "ddp": "Train a GPT on several devices, one process each.",
     "fsdp": "Train a GPT on several devices, each holding a share of the model.",
 }
+EVERYDAY = (  # the flags that --help shows
+    *("data", "instructions", "device", "precision", "preset", "context_length", "init_from"),
+    *("lora", "edit", "config", "steps", "epochs", "minutes", "dry_run", "batch_size", "lr"),
+    *("recipe", "compile", "out", "resume"),
+)
 SWITCHES: dict = {bool: {"action": "store_true"}, bool | None: {"action": BooleanOptionalAction}}
 SHAPE = ("n_layers", "emb_dim", "tie_head", "arch")
 # Flags that say one thing in different ways. Giving one overrules a file's value for the others.
@@ -67,8 +75,38 @@ def build_parser(script: str, prog: str | None = None) -> Parser:
     for f in fields(Options):
         if f.metadata and getattr(LOOPS[script], f.metadata["needs"], True):
             how = {"default": f.default} | SWITCHES.get(f.type, {}) | f.metadata["argparse"]
+            how["help"] = help_texts().get(f.name, "")
             group(f.metadata["group"]).add_argument(flag(f.name), **how)
+    _shorten_help(parser)
     return parser
+
+
+@cache
+def help_texts() -> dict[str, str]:
+    """The text below each field of Options. Python keeps none, so it is read from the source."""
+    [options] = ast.parse(inspect.getsource(Options)).body
+    return {
+        ast.unparse(line.target): " ".join(ast.literal_eval(below.value).split())
+        for line, below in pairwise(ast.iter_child_nodes(options))
+        if isinstance(line, ast.AnnAssign) and isinstance(below, ast.Expr)
+    }
+
+
+def _shorten_help(parser: Parser) -> None:
+    rare = {a: a.help for a in parser._actions if a.dest not in ("help", *EVERYDAY)}
+    for action in rare:
+        action.help = SUPPRESS
+
+    class ShowAll(Action):
+        def __call__(self, *_: object, **__: object) -> None:
+            for action, text in rare.items():
+                action.help = text
+            parser.epilog = None
+            parser.print_help()
+            parser.exit()
+
+    parser.add_argument("--help-all", action=ShowAll, nargs=0, dest=SUPPRESS, help="show all flags")
+    parser.epilog = f"These are the flags that most runs need. --help-all shows {len(rare)} more."
 
 
 def given_flags(parser: Parser, argv: Sequence[str] | None) -> Flags:

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from common.flags.options import Options, declare
-from common.flags.parser import parse_options
+from common.flags.options import Options, training
+from common.flags.parser import help_texts, parse_options
 from common.formats.metrics import read_metrics
 from helpers import (
     BRIEF,
@@ -174,13 +174,19 @@ def test_a_runs_config_repeats_it_from_another_folder(monkeypatch):
     assert_same_run("../run", "again")
 
 
-def test_a_new_flag_needs_only_its_declaration(monkeypatch):
-    @dataclass(frozen=True)
-    class WithMine(Options):
-        label_smoothing: float | None = declare("training", "a flag of mine", type=float)
+@dataclass(frozen=True)
+class WithMine(Options):
+    label_smoothing: float | None = training(type=float)
+    """a flag of mine"""
 
+
+def test_a_new_flag_needs_only_its_declaration(monkeypatch):
+    stock = help_texts()
     for module in ("flags.parser", "planning.resume"):
         monkeypatch.setattr(f"common.{module}.Options", WithMine)
+    texts = stock | help_texts.__wrapped__()
+    monkeypatch.setattr("common.flags.parser.help_texts", lambda: texts)
+    assert "a flag of mine" in call(TUNED, "--help-all").ok().out
     call(TUNED, *SLIGHT, "--label-smoothing", 0.25, "--steps", 1, "--out", "run").ok()
     call(TUNED, "--device", "cpu", "--steps", 2, "--out", "run", "--resume").ok()
     assert parse_options("train", ["--config", "run/config.toml"]).label_smoothing == 0.25

@@ -145,7 +145,7 @@ def test_after_a_run_each_function_of_the_lesson_is_still_the_code_on_its_page()
 
 
 def training_flags():
-    return [flag for action in build_parser("ddp")._actions for flag in action.option_strings][2:]
+    return [flag for flag in build_parser("ddp")._option_string_actions if "--help" not in flag][1:]
 
 
 def test_no_flag_collides_with_torchruns():
