@@ -20,61 +20,23 @@ def main() -> None:
     add = parser.add_argument_group("ladder").add_argument
     add("--only", metavar="WORD", help="measure just the rung so named, and the one below it")
     add("--skip", nargs="+", default=(), metavar="WORD", help="leave out the rungs so named")
-    add(
-        "--out",
-        type=Path,
-        metavar="DIR",
-        help="the folder for the JSON and the chart (default: a new one under runs/)",
-    )
-    add = parser.add_argument_group(
-        "the speed of a step",
-        "Off a GPU, each rung has a shape at which its effect shows. Any of the first three flags "
-        "gives all rungs one shape instead.",
-    ).add_argument
-    add("--preset", choices=PRESETS, help="model size (default: tiny; on a GPU, 124m if it fits)")
-    add(
-        "--batch-size",
-        type=whole(1),
-        help="the batch, until the rung that doubles it (default: 8 for tiny, else 4)",
-    )
+    add("--out", type=Path, metavar="DIR", help="where results go (default: a folder in runs/)")
+    add = parser.add_argument_group("the speed of a step, at one shape").add_argument
+    add("--preset", choices=PRESETS, help="default: the chapter's shape; on a GPU, 124m if it fits")
+    add("--batch-size", type=whole(1), help="default: 1; with a preset, 8 for tiny and else 4")
     add("--tokenizer", help="gpt2, bytes or a folder (default: gpt2)")
     add("--steps", type=whole(2), help="the steps in one turn (default: as many as fill 0.1 s)")
-    add(
-        "--rounds",
-        type=whole(1),
-        help="rounds of two turns for each side (default: until a gain is known to within 5%%)",
-    )
-    add(
-        "--seconds",
-        type=positive,
-        help="the time limit for one rung's turns (default: 180)",
-    )
+    add("--rounds", type=whole(1), help="of two turns a side (default: until within 5%%)")
+    add("--seconds", type=positive, help="the time limit for one rung's turns (default: 180)")
     add("--json", action="store_true", help="print the results as JSON")
-    add(
-        "--simulate",
-        metavar="CARD",
-        help="count each rung's work for a GPU such as A100, and give an upper bound on its speed",
-    )
-    add(
-        "--ranks",
-        type=whole(2),
-        nargs="+",
-        default=(),
-        metavar="N",
-        help="also measure DDP with so many ranks",
-    )
+    add("--simulate", metavar="CARD", help="give upper bounds for a GPU, such as A100")
+    add("--ranks", type=whole(2), nargs="+", default=(), metavar="N", help="also measure DDP")
     add = parser.add_argument_group("what is learnt in equal time").add_argument
     add("--learning", action="store_true", help="climb to the modern recipe, in equal time")
     add("--minutes", type=positive, default=0.3, help="how long each of those rungs trains")
     add("--seeds", type=whole(1, 1000), default=3, help="the seeds of each rung, at each rate")
     add("--rates", type=positive, nargs="+", metavar="RATE", help="as in experiment.py")
-    add(
-        "--data",
-        nargs="+",
-        action="extend",
-        metavar="PATH",
-        help="the text to learn (default: the built-in one)",
-    )
+    add("--data", nargs="+", action="extend", metavar="PATH", help="default: the built-in text")
     add_device_options(parser, ("auto", "fp32", "bf16", "fp16"))
     args = parser.parse_args()
     unused = dict.fromkeys(ONLY_LEARNING, "without --learning")

@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 
 from common.config import Speedups
 from common.flags.options import flag
@@ -14,46 +13,22 @@ from ..launch import Timings
 
 Flags = dict[str, object]
 
-
-@dataclass(frozen=True)
-class Shape:
-    """The size of the step at which a rung is measured."""
-
-    preset: str
-    tokenizer: str
-    context_length: int
-    batch_size: int
-    dropout: float = 0.0
-
-    def __str__(self) -> str:
-        tokens = Path(self.tokenizer).name  # it may be a folder
-        text = f"{self.preset}, {tokens}, {self.batch_size} x {self.context_length}"
-        return text + (f", dropout {self.dropout}" if self.dropout else "")
-
-
-# A speed-up shows only where the work that it saves is a good part of the step. With GPT-2's
-# vocabulary a small model does little but compute logits, so most of these take bytes for tokens.
-LONG_CONTEXT = Shape("tiny", "bytes", 1024, 1)  # attention's scores
-WIDE_LAYERS = Shape("small", "bytes", 64, 8)  # matmuls
-SMALL_BATCH = Shape("small", "bytes", 32, 1)  # what a step costs however few its tokens
-MANY_TOKENS = Shape("tiny", "bytes", 64, 32)  # the passes over the activations
-LARGE_VOCABULARY = Shape("tiny", "gpt2", 128, 4)  # the logits
-WITH_DROPOUT = Shape("tiny", "bytes", 256, 4, dropout=0.1)
-DEFAULT_RUN = Shape("tiny", "gpt2", 128, 8)  # for the total: what 00 trains on a CPU
+# A GPU climbs in the book's order. A CPU waits mostly for memory, so it takes these rungs first.
+FIRST_ON_A_CPU: tuple[str, ...] = ("reuse freed memory", "fused attention", "chunked loss")
+FIRST_ON_A_CPU += ("native layers", "fused AdamW", "tuned kernels", "oneDNN matmuls")
 
 
 @dataclass
 class Rung:
     name: str
     change: Flags
-    kept: bool = True  # false for one that 01 leaves off here: the next rung steps over it
+    kept: bool = True  # if false, the next rung steps over it
     ranks: int = 1
     flags: Flags = field(default_factory=dict)
     below: "Rung | None" = None  # what its gain is measured against
     blocked: str = ""
     timings: Timings = field(default_factory=Timings)
     losses: list[float] = field(default_factory=list)
-    shape: Shape = MANY_TOKENS
 
 
 def place_rungs(rungs: list[Rung], hardware: Hardware, request: str) -> None:
@@ -77,40 +52,41 @@ def place_rungs(rungs: list[Rung], hardware: Hardware, request: str) -> None:
 
 
 def build_rungs(hardware: Hardware, args: Namespace) -> list[Rung]:
-    start: Flags = {f.name: False for f in fields(Speedups)}
-    start |= {"tuned_kernels": True, "precision": "fp32", "batch_size": args.batch}
-    rungs = [Rung("the book's recipe", {}, flags=start)]
-
-    def climb(name: str, shape: Shape, kept: bool = True, **change: object) -> None:
-        skipped = any(word.lower() in name.lower() for word in args.skip)
-        blocked = "left out by --skip" if skipped else ""
-        rungs.append(Rung(name, change, kept, blocked=blocked, shape=shape))
-
     best = choose_precision(hardware, args.precision)
     in_fp32 = default_speedups(choose_precision(hardware, "fp32"))
     long_run = default_speedups(best, COMPILE_FROM_FLOPS)
     half = best.name if best.name in ("bf16", "fp16") else "bf16"
-    climb("causal mask on the fly", LONG_CONTEXT, mask_on_the_fly=True)
-    climb("TF32", WIDE_LAYERS, kept=best.tf32, precision="tf32")
-    climb("fused AdamW", SMALL_BATCH, fused_optimizer=True)
-    climb("pinned memory", MANY_TOKENS, pin_memory=True)
-    climb("reuse freed memory", LARGE_VOCABULARY, reuse_memory=True)
-    climb("oneDNN matmuls", WIDE_LAYERS, kept=in_fp32.onednn, onednn=True)
-    climb(half, WIDE_LAYERS, kept=best.name == half, precision=half)
-    climb("native layers", MANY_TOKENS, native_layers=True)
-    climb("fused attention", LONG_CONTEXT, kept=long_run.fused_attention, fused_attention=True)
-    climb("compile", MANY_TOKENS, kept=long_run.compile, compile=True)
-    climb("vocabulary padding", LARGE_VOCABULARY, pad_vocab=True)
-    climb("chunked loss", LARGE_VOCABULARY, chunked_loss=True)
-    climb("recompute GELU", MANY_TOKENS, kept=long_run.recompute_gelu, recompute_gelu=True)
-    climb("fast dropout", WITH_DROPOUT, fast_dropout=True)
-    climb("CUDA graphs", SMALL_BATCH, cuda_graphs=True)
-    climb("larger batch", SMALL_BATCH, batch_size=2 * args.batch)
-    climb("fp8" if hardware.fp8 else "fp8, emulated", WIDE_LAYERS, kept=False, precision="fp8")
+    rungs = [
+        Rung("causal mask on the fly", {"mask_on_the_fly": True}),
+        Rung("TF32", {"precision": "tf32"}, kept=best.tf32),
+        Rung("fused AdamW", {"fused_optimizer": True}),
+        Rung("pinned memory", {"pin_memory": True}),
+        Rung("reuse freed memory", {"reuse_memory": True}),
+        Rung("oneDNN matmuls", {"onednn": True}, kept=in_fp32.onednn),
+        Rung(half, {"precision": half}, kept=best.name == half),
+        Rung("native layers", {"native_layers": True}),
+        Rung("fused attention", {"fused_attention": True}, kept=long_run.fused_attention),
+        Rung("compile", {"compile": True}, kept=long_run.compile),
+        Rung("vocabulary padding", {"pad_vocab": True}),
+        Rung("chunked loss", {"chunked_loss": True}),
+        Rung("tuned kernels", {"tuned_kernels": True}),
+        Rung("recompute GELU", {"recompute_gelu": True}, kept=long_run.recompute_gelu),
+        Rung("CUDA graphs", {"cuda_graphs": True}),
+        Rung("fp8" if hardware.fp8 else "fp8, emulated", {"precision": "fp8"}, kept=False),
+        Rung("fast dropout", {"fast_dropout": True, "dropout": 0.1}, kept=False),
+        Rung("larger batch", {"batch_size": 2 * args.batch}, kept=False),
+    ]
     for ranks in args.ranks:
-        climb(f"DDP, {ranks} ranks", MANY_TOKENS, kept=False, batch_size=2 * args.batch * ranks)
-        rungs[-1].change["cuda_graphs"] = False
-        rungs[-1].ranks = ranks
+        change: Flags = {"batch_size": args.batch * ranks, "cuda_graphs": False}
+        rungs.append(Rung(f"DDP, {ranks} ranks", change, kept=False, ranks=ranks))
+    if not hardware.is_gpu:
+        rungs.sort(key=lambda rung: [*FIRST_ON_A_CPU, rung.name].index(rung.name))
+    for rung in rungs:
+        if any(word.lower() in rung.name.lower() for word in args.skip):
+            rung.blocked = "left out by --skip"
+    start: Flags = {f.name: False for f in fields(Speedups)}
+    start |= {"precision": "fp32", "dropout": 0, "batch_size": args.batch}
+    rungs.insert(0, Rung("the book's recipe", {}, flags=start))
     place_rungs(rungs, hardware, args.precision)
     return rungs
 

@@ -50,6 +50,13 @@ def test_the_top_rung_is_what_the_manual_says_of_a_long_run(card, precision, off
     assert top["precision"] == precision
 
 
+@pytest.mark.parametrize("card", ["CPU", "A100"])
+def test_the_rungs_that_others_stand_on_all_have_one_shape(card):
+    rungs = rungs_on(described_cards()[card])
+    shapes = {(rung.below.flags["batch_size"], rung.below.flags["dropout"]) for rung in rungs[1:]}
+    assert shapes == {(4, 0)}
+
+
 def test_a_rung_that_cannot_act_says_why():
     blocked = {rung.name: rung.blocked for rung in rungs_on(described_cards()["CPU"])}
     assert "no TF32" in blocked["TF32"] and "CUDA" in blocked["pinned memory"]
@@ -86,6 +93,9 @@ def test_the_ladder_runs():
     assert all(r["loss_matches"] and "--no-pad-vocab" in r["flags"] for r in ran)
     assert Path("out/ladder.png").exists()
     assert ran[1]["low"] <= ran[1]["gain"] <= ran[1]["high"]
+    assert ran[0]["shape"] == ran[1]["shape"] == "tiny, bytes, 1 x 1024"
+    assert ran[0]["milliseconds"] == pytest.approx(1000 * 1024 / ran[0]["tokens_per_second"])
+    assert ran[0]["milliseconds"] / ran[1]["milliseconds"] == pytest.approx(ran[1]["gain"])
     assert all(r["flops"] > 0 and r["bytes_moved"] > 0 and r["kernels"] > 100 for r in ran)
 
 
