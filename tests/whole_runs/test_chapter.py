@@ -18,7 +18,7 @@ import interface
 from common.flags.parser import build_parser
 from helpers import DDP, FSDP, ORIG, ROOT, SLIGHT, TUNED, call
 
-PAGES = [ROOT / "README.md", TUNED.with_name("README.md"), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(TUNED.parent.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 LAYERS = ["support", "config", "text", "flags", "lesson", "kernels", "building", "formats"]
 LAYERS += ["measure", "planning", "display", "run", "session", "commands", "doctor", "compat"]
 
@@ -153,11 +153,21 @@ def test_no_flag_collides_with_torchruns():
     assert get_args_parser().parse_args(["script.py", *flags]).training_script_args == flags
 
 
-def test_every_flag_is_in_the_manual():
-    manual = text_of(ROOT / "docs" / "options.md")
-    assert not [
-        f for f in training_flags() if f.replace("--no-", "--") not in manual and f not in manual
-    ]
+def test_the_flags_on_every_page_exist():
+    scripts = {path.stem for path in ROOT.glob("scripts/*.py")} - {"bootstrap", "cli"}
+    flags = interface.flags(ROOT, scripts)
+    for script, command in zip((ORIG, TUNED, DDP, FSDP), interface.TRAINING, strict=True):
+        flags[script.stem] = flags[command]
+    del flags["doctor"]  # what follows it belongs to the reader's script
+    in_prose = {"--cpu", "--shutdown-timeout"}  # pytest's, and a newer torchrun's
+    in_prose = in_prose.union(get_args_parser()._option_string_actions, *flags.values())
+    a_command = rf"(?:/|^gptspeed )({'|'.join(flags)})(?:\.py)? ([^`\n]*)"
+    for page in PAGES:
+        text = text_of(page).replace("\\\n", "")
+        assert not set(re.findall(r"`(--[\w-]*\w)[ `]", text)) - in_prose, page
+        for command, words in re.findall(a_command, text, re.MULTILINE):
+            given = {w for w in shlex.split(words, comments=True) if re.fullmatch(r"--\S+", w)}
+            assert not given - flags[command].keys(), (page, words)
 
 
 def test_only_hardware_code_names_cuda():
@@ -167,7 +177,7 @@ def test_only_hardware_code_names_cuda():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_quoted_code_commands_and_links_are_current(page):
+def test_quoted_code_and_links_are_current(page):
     text = text_of(page)
     for kind, block in re.findall(r"^```(python|diff)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         if kind == "diff":
@@ -180,11 +190,6 @@ def test_quoted_code_commands_and_links_are_current(page):
             assert "\n".join(stripped(quoted)) in "\n".join(stripped(text_of(ROOT / source))), (
                 quoted
             )
-    flags = interface.flags(ROOT, ())
-    for words in re.findall(r"^gptspeed (?:train|orig) (.*)", text, re.MULTILINE):
-        assert {w for w in shlex.split(words, comments=True) if w[:2] == "--"} <= flags[
-            "train"
-        ].keys()
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", text):
         linked = page.parent / (target or page.name)
         assert linked.exists(), target
@@ -194,7 +199,7 @@ def test_quoted_code_commands_and_links_are_current(page):
         ], anchor
 
 
-@pytest.mark.parametrize("name", ["docs/precision.md", "ch05_training_speed/README.md"])
+@pytest.mark.parametrize("name", [str(p.relative_to(ROOT)) for p in PAGES if ">>>" in text_of(p)])
 def test_the_experiments_print_what_the_page_says(name):
     page = text_of(ROOT / name).replace("```", "")
     experiments = doctest.DocTestParser().get_doctest(page, {}, name, None, 0)
