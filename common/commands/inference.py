@@ -9,6 +9,7 @@ import torch
 from ..distributed import World
 from ..formats.weights import as_trained, load_pretrained
 from ..kernels.apply import INFERENCE, apply_speedups
+from ..kernels.choose import tune_for_sampling
 from ..measure.evaluate import Score, evaluate, evaluate_answers
 from ..model import GPTModel
 from ..planning.defaults import check_context
@@ -43,7 +44,9 @@ def open_model(
 ) -> tuple[GPTModel, Tokenizer]:
     stored = load_pretrained(name, n_heads, tokenizer_name)
     model = as_trained(stored, edit, name, allow_missing_edits)
-    apply_speedups(model, replace(INFERENCE, onednn=default_speedups(precision).onednn), precision)
+    on = replace(INFERENCE, onednn=default_speedups(precision).onednn)
+    apply_speedups(model, on, precision)
+    tune_for_sampling(model, precision, on.onednn)
     vars(model)["_base"] = stored.base  # an export of its adapters names it
     return model.to(device).eval(), stored.tokenizer
 

@@ -27,6 +27,7 @@ from .dropout import fast_dropout
 from .gelu import fused_feed_forward
 from .loss_fp32 import fp32_cross_entropy
 from .loss_tiles import tiled_cross_entropy
+from .one_token import one_token_linear
 from .onednn import onednn_linear, onednn_mm
 from .rms_norm import fused_rms_norm
 from .rope import fused_heads, use_rope_table
@@ -49,12 +50,20 @@ def choose_kernels(model: nn.Module, on: Speedups, precision: Precision | None) 
         return kernels
     if not edit_fingerprint(kernels.rms_norm):
         kernels = replace(kernels, rms_norm=fused_rms_norm)
-    lacks_amx = "Intel" not in precision.hardware.name  # torch's own kernel is tuned for that
+    lacks_amx = not _is_intel(precision)  # torch's own kernel is tuned for that
     if precision.name == "bf16" and lacks_amx and not edit_fingerprint(kernels.attend):
         kernels = replace(kernels, attend=blockwise_attend)
     if precision.name == "fp32" and _all_have_the_books_gelu(model):
         kernels = replace(kernels, feed_forward=partial(fused_feed_forward, matmul=_matmul(on)))
     return kernels
+
+
+def tune_for_sampling(model: nn.Module, precision: Precision, onednn: bool) -> None:
+    if precision.name == "fp32" and _is_on_a_cpu(precision) and "AMD" in precision.hardware.name:
+        usual = onednn_linear if onednn else nn.Linear.forward
+        for kind, otherwise in ((nn.Linear, usual), (LoRALinear, LoRALinear.forward)):
+            linear = partial(one_token_linear, otherwise=otherwise)
+            replace_method(model, kind, "forward", linear, "tuned_kernels")
 
 
 def _choose_loss(on: Speedups, precision: Precision | None) -> Callable:
@@ -63,7 +72,7 @@ def _choose_loss(on: Speedups, precision: Precision | None) -> Callable:
         return lesson
     if on.tuned_kernels and _is_on_a_cpu(precision):
         if precision and precision.name == "fp32" and not on.onednn:
-            return partial(fp32_cross_entropy, one_tile="Intel" in precision.hardware.name)
+            return partial(fp32_cross_entropy, one_tile=_is_intel(precision))
         return partial(tiled_cross_entropy, matmul=_matmul(on))
     if not (on.compile and precision):
         return lesson
@@ -111,6 +120,10 @@ def _use_blockwise_attention(model: nn.Module) -> None:
 
 def _is_on_a_cpu(precision: Precision | None) -> bool:
     return precision is None or precision.hardware.backend == "cpu"
+
+
+def _is_intel(precision: Precision) -> bool:
+    return "Intel" in precision.hardware.name
 
 
 def _cpu_kernels_pay(on: Speedups, precision: Precision | None) -> bool:

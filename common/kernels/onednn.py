@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from ..loss import _refuse_second_derivative
 
+NARROW = 128
+
 
 def onednn_available() -> bool:
     return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
@@ -54,7 +56,9 @@ class _Linear(torch.autograd.Function):
         _refuse_second_derivative()
         x, weight = ctx.saved_tensors
         grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
-        grad_weight = onednn_mm(grad.T, x) if ctx.needs_input_grad[1] else None
+        # For a narrow layer, oneDNN's copy of grad.T would cost more than its matmul saves.
+        matmul = onednn_mm if x.shape[1] > NARROW else torch.mm
+        grad_weight = matmul(grad.T, x) if ctx.needs_input_grad[1] else None
         return onednn_mm(grad, weight), grad_weight, grad_bias
 
 

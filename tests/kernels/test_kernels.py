@@ -9,7 +9,9 @@ from torch import nn
 from common.config import Speedups
 from common.kernels.attention import blockwise_attend
 from common.kernels.dropout import draw_mask, fast_dropout
+from common.kernels.one_token import one_token_linear
 from common.kernels.onednn import onednn_available, onednn_linear
+from common.lora import add_adapters
 from common.measure.cards import find_card
 from common.model import MultiHeadAttention, future_mask
 from common.precision import choose_precision
@@ -96,3 +98,16 @@ def test_blockwise_attention_in_bf16_is_as_accurate_as_the_plain_one():
         results.append([context, *torch.autograd.grad(context, inputs, push.to(dtype))[0]])
     for ours, plain, exact in zip(*results, strict=True):
         assert relative_error(ours, exact) < 1.5 * relative_error(plain, exact)
+
+
+@pytest.mark.parametrize("d_out", [3, 32, 257])
+@pytest.mark.parametrize("rank", [0, 2])
+def test_one_token_through_a_stack_equals_the_layer_in_fp64(d_out, rank):
+    layer, x = nn.Linear(8, d_out), torch.randn(1, 1, 8)
+    expected = nn.functional.linear(x.double(), layer.weight.double(), layer.bias.double())
+    if rank:
+        add_adapters(layer, rank)
+        expected += x.double() @ (nn.init.normal_(layer.lora_b) @ layer.lora_a).double().T
+    with torch.no_grad():
+        found = one_token_linear(layer, x, otherwise=None)
+    torch.testing.assert_close(found, expected.float())
