@@ -14,26 +14,26 @@ from common.support.storage import write_text
 
 from .climbing.rungs import Flags, as_words, find_rung
 
-BOOK: Flags = {"recipe": "book", "preset": "tiny", "lr": 4e-3}  # where the search for a rate starts
+BOOK: Flags = {"recipe": "book", "preset": "tiny", "lr": 4e-3}  # a search starts at "lr"
 RUNGS: dict[str, Flags] = {  # each changes the one before; None takes a flag away
     "the book's recipe": BOOK,
     "a tokenizer for this text": {"vocab_size": 1024},
-    "a smaller model": {"n_layers": 2, "emb_dim": 64, "n_heads": 2},
+    "a smaller model": {"n_layers": 2, "emb_dim": 64, "n_heads": 2, "lr": 8e-3},
     "no dropout": {"dropout": 0},
     "GPT-2's initialisation": {"recipe": "tuned", "schedule": "constant"}
     | {"warmup_steps": 0, "clip": 0},
     "a rate that is warmed up": {"warmup_steps": None},
     "clipping": {"clip": None},
-    "Muon": {"optimizer": "muon"},
+    "Muon": {"optimizer": "muon", "lr": 1.6e-2},
     "decay to zero": {"schedule": "linear", "final_lr_share": 0},
     "Qwen3's block": {"arch": "qwen3"},
     "a tied head": {"tie_head": True},
 }
 TOP = "the modern recipe's own size"
-# The last rungs help only a run that rereads its text, so they read the start of it 16 times.
+# The last rungs help only a run that rereads its text, so they read the start of it 8 times.
 NO_TRICKS: Flags = {"share_spelling": False, "average_weights": False, "soften": 1}
 ON_A_SHORT_TEXT: dict[str, Flags] = {
-    "a short text, read 16 times": {"recipe": "modern", "max_tokens": 50_000, "epochs": 16}
+    "a short text, read 8 times": {"recipe": "modern", "max_tokens": 25_000, "epochs": 8}
     | NO_TRICKS,
     "shared spelling": {"share_spelling": None},
     "averaged weights": {"average_weights": None},

@@ -2,7 +2,7 @@
 
     python 01_opt_single_gpu.py [--data my.txt] [--help]
 
-`diff -w 00_orig.py 01_opt_single_gpu.py` lists what was gained. README.md explains each line of it.
+`diff -w 00_orig.py 01_opt_single_gpu.py` lists what was gained, and README.md explains the ideas.
 """
 
 import sys

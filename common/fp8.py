@@ -4,7 +4,7 @@ e4m3 spans only 2^-9 to 448, so each tensor is first stretched until its largest
 top of that range. The number that it stands for is then `values * scale`. Inputs and weights use
 e4m3, for its extra bit of precision. Gradients use e5m2, for its range.
 
-The native path has run on an H100 and an H200. It is untested on AMD's cards.
+The native path is untested on AMD's cards.
 """
 
 from dataclasses import dataclass

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..loss import _refuse_second_derivative
 
-NARROW = 128
+NARROW = 128  # input features
 
 
 def onednn_available() -> bool:
