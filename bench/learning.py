@@ -14,17 +14,17 @@ from common.support.storage import write_text
 
 from .climbing.rungs import Flags, as_words, find_rung
 
-BOOK: Flags = {"recipe": "book", "preset": "tiny", "lr": 4e-3}  # a search starts at "lr"
+BOOK: Flags = {"recipe": "book", "preset": "tiny", "lr": 8e-3}  # where the search for a rate starts
 RUNGS: dict[str, Flags] = {  # each changes the one before; None takes a flag away
     "the book's recipe": BOOK,
     "a tokenizer for this text": {"vocab_size": 1024},
-    "a smaller model": {"n_layers": 2, "emb_dim": 64, "n_heads": 2, "lr": 8e-3},
+    "a smaller model": {"n_layers": 2, "emb_dim": 64, "n_heads": 2},
     "no dropout": {"dropout": 0},
     "GPT-2's initialisation": {"recipe": "tuned", "schedule": "constant"}
     | {"warmup_steps": 0, "clip": 0},
     "a rate that is warmed up": {"warmup_steps": None},
     "clipping": {"clip": None},
-    "Muon": {"optimizer": "muon", "lr": 1.6e-2},
+    "Muon": {"optimizer": "muon"},
     "decay to zero": {"schedule": "linear", "final_lr_share": 0},
     "Qwen3's block": {"arch": "qwen3"},
     "a tied head": {"tie_head": True},
