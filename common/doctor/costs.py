@@ -2,17 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from itertools import groupby
 
 import torch
 from torch.optim import Optimizer
 
+from .estimates import NO_DROPOUT, attention_forms, layer_forms, loss_forms, wait_forms
 from .findings import Evidence, Finding, megabytes
-from .places import Place
-from .steps import Step, weights_of
+from .steps import weights_of
 from .trace import Operator
 
 LARGE_LOGITS_BYTES, LARGE_VOCABULARY = 4e6, 2000
+MASKING = ("masked_fill", "where", "add", "baddbmm")
 LAYERS = {  # what a layer written by hand is called, and what torch has for it
     "LayerNorm": "F.layer_norm(x, x.shape[-1:], scale, shift)",
     "RMSNorm": "F.rms_norm(x, x.shape[-1:], scale)",
@@ -58,23 +60,18 @@ def stored_attention(seen: Evidence) -> Iterator[Finding]:
         scores = path[0]
         size = megabytes(scores.shape.numel() * scores.dtype.itemsize)
         evidence = f"Attention stores its scores, {size}, {times(calls)} a step."
-        arguments = ", is_causal=True" if is_masked(path) else ""
-        arguments += ", dropout_p=p" if has_dropout(path) else ""
+        causal = any(op.name.rstrip("_") in MASKING for op in path)
+        # On a CPU, dropout multiplies by a mask that was drawn and then divided.
+        sources = (p for op in path for parent in op.parents for p in (parent, *parent.parents))
+        drops = any(op.name in ("native_dropout", "bernoulli_") for op in sources)
+        by_hand = scores.stack.by_hand and all(op.name != "_safe_softmax" for op in path)
+        arguments = (", is_causal=True" if causal else "") + (", dropout_p=p" if drops else "")
         fix = f"F.scaled_dot_product_attention(queries, keys, values{arguments})"
-        if not scores.stack.by_hand or any(op.name == "_safe_softmax" for op in path):
+        if not by_hand:
             evidence += " torch has no fused kernel for this call."
-            fix = "Pass dropout_p=0.0 to attention." if has_dropout(path) else ""
-        yield Finding("stored_attention", scores.place, evidence, fix, path, calls)
-
-
-def is_masked(path: list[Operator]) -> bool:
-    return any(op.name.rstrip("_") in ("masked_fill", "where", "add", "baddbmm") for op in path)
-
-
-def has_dropout(path: list[Operator]) -> bool:
-    """On a CPU, dropout multiplies by a mask that was drawn and then divided."""
-    masks = (p for op in path for parent in op.parents for p in (parent, *parent.parents))
-    return any(op.name in ("native_dropout", "bernoulli_") for op in masks)
+            fix = NO_DROPOUT if drops else ""
+        forms = partial(attention_forms, path, causal, 0.1 if drops else 0.0, by_hand)
+        yield Finding("stored_attention", scores.place, evidence, fix, forms, calls)
 
 
 def large_logits(seen: Evidence) -> Iterator[Finding]:
@@ -94,7 +91,9 @@ def large_logits(seen: Evidence) -> Iterator[Finding]:
             evidence = f"The loss takes {size} of logits, {head.shape[0]:,} x {head.shape[1]:,}"
             evidence += "." if head.place == loss.place else f", from {head.place}."
             fix = "chunked_cross_entropy(hidden, head.weight, targets)  # copy common/loss.py"
-            yield Finding("large_logits", loss.place, evidence, fix, [head], calls)
+            yield Finding(
+                "large_logits", loss.place, evidence, fix, partial(loss_forms, head), calls
+            )
 
 
 def unfused_layers(seen: Evidence) -> Iterator[Finding]:
@@ -110,7 +109,8 @@ def unfused_layers(seen: Evidence) -> Iterator[Finding]:
     for run, calls in by_line([] if seen.is_compiled else runs):
         name = layer_name(run)
         evidence = f"{name} is written by hand: {len(run)} operators, {times(calls)} a step."
-        yield Finding("unfused_layer", run[0].place, evidence, LAYERS[name], run, calls)
+        forms = partial(layer_forms, name, run)
+        yield Finding("unfused_layer", run[0].place, evidence, LAYERS[name], forms, calls)
 
 
 def layer_name(run: list[Operator]) -> str:
@@ -130,7 +130,7 @@ def layer_name(run: list[Operator]) -> str:
 
 def unfused_optimizers(seen: Evidence) -> Iterator[Finding]:
     updating = [op for op in seen.operators if op.phase == "optimizer" and op.bytes_moved]
-    for optimizer in filter(can_be_fused, seen.trace.steps.optimizers if updating else []):
+    for optimizer in filter(can_be_fused, seen.optimizers if updating else []):
         name, count = type(optimizer).__name__, len(weights_of(optimizer))
         evidence = f"{name} is not fused: updating {count} tensors takes {len(updating)} operators."
         place = seen.settings.made_at.get(optimizer) or updating[0].stack.own()
@@ -149,19 +149,16 @@ def can_be_fused(optimizer: Optimizer) -> bool:
 
 def waits(seen: Evidence) -> Iterator[Finding]:
     """A line that waits only now and then, to log, costs little."""
-    steps: dict[Place, set[Step]] = defaultdict(set)
-    for op in seen.trace.operators:
-        if op.waits:
-            steps[op.stack.own()].add(op.step)
-    for place in (place for place, seen_in in steps.items() if len(seen_in) > 1):
+    waiting = [op for op in seen.trace.operators if op.waits]
+    for place in dict.fromkeys(op.stack.own() for op in waiting):
         ops = [op for op in seen.operators if op.waits and op.stack.own() == place]
-        if not ops:
+        if not ops or len({op.step for op in waiting if op.stack.own() == place}) < 2:
             continue
         fix = "total += loss.detach(), and read such values only now and then"
         if ops[0].name in ("_to_copy", "copy_") and ops[0].phase in ("data", "forward"):
             fix = "batch.pin_memory().to(device, non_blocking=True)"
         evidence = f"Python waits for the device here, {times(len(ops))} a step."
-        yield Finding("waits", place, evidence, fix, calls=len(ops))
+        yield Finding("waits", place, evidence, fix, wait_forms, len(ops))
 
 
 def times(count: int) -> str:

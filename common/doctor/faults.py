@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ..precision import DTYPE_NAMES
 from .findings import Evidence, Finding
-from .settings import HALF
-from .steps import weights_of
+from .steps import Steps, weights_of
 from .trace import Operator
+from .watching import HALF, Settings
 
 STEPS_AHEAD = 10_000  # a 32-bit count is a fault if it would go wrong within so many steps
 AUTOCAST = 'with torch.autocast("{}", torch.bfloat16):  # around model and loss'
@@ -41,8 +41,8 @@ def tf32_would_act(seen: Evidence) -> bool:
 
 def dead_autocast(seen: Evidence) -> Iterator[Finding]:
     device, dtypes = seen.device.type, {op.dtype for op in seen.forward if op.flops}
-    for place, device_type, dtype in seen.autocasts:
-        if all(autocast.device_type != device for autocast in seen.autocasts):
+    for place, (device_type, dtype) in seen.autocasts.items():
+        if all(its_device != device for its_device, _ in seen.autocasts.values()):
             evidence = f'This autocast is for "{device_type}", but the weights are on "{device}".'
         elif dtypes and not dtypes & set(HALF):
             evidence = "This autocast lowered no matmul of the forward pass."
@@ -65,7 +65,7 @@ def emulated_precision(seen: Evidence) -> Iterator[Finding]:
     for dtype, name in DTYPE_NAMES.items():
         matmuls = [] if seen.is_native(dtype) else seen.matmuls(dtype)
         if (share := seen.share_of_flops(matmuls)) > 0.01:
-            places = [a.place for a in seen.autocasts if a[1:] == (seen.device.type, dtype)]
+            places = [at for at, how in seen.autocasts.items() if how == (seen.device.type, dtype)]
             cast = seen.settings.cast if matmuls[0].phase == "forward" else None
             place = places[0] if places else cast or matmuls[0].stack.own()
             evidence = f"{share:.0%} of the FLOPs are in {name}, which this device only emulates."
@@ -118,14 +118,12 @@ def why_inexact(op: Operator) -> str:
     return f"A running sum {kept}: {addition}." if is_fault else ""
 
 
-def sample_16_bit_weights(seen: Evidence) -> dict[Tensor, Tensor]:
-    weights = weights_of(*seen.trace.steps.optimizers)
-    return {weight: sample(weight).clone() for weight in weights if weight.dtype in HALF}
+def sample_16_bit_weights(steps: Steps) -> dict[Tensor, Tensor]:
+    return {w: sample(w).clone() for w in weights_of(*steps.optimizers) if w.dtype in HALF}
 
 
-def lost_updates(seen: Evidence, before: dict[Tensor, Tensor]) -> Iterator[Finding]:
+def lost_updates(steps: Steps, settings: Settings, before: dict) -> Iterator[Finding]:
     """Compares the weights with the samples from before the step that has just ended."""
-    steps = seen.trace.steps
     groups = [group for optimizer in steps.optimizers for group in optimizer.param_groups]
     learning = [w for group in groups if group.get("lr", 1) > 0 for w in group["params"]]
     stuck, due, frozen = 0.0, 0.0, 0
@@ -143,7 +141,7 @@ def lost_updates(seen: Evidence, before: dict[Tensor, Tensor]) -> Iterator[Findi
             "hardly changed."
         )
         fix = "Leave the weights in fp32, and lower only the matmuls, with torch.autocast."
-        yield Finding("lost_updates", seen.settings.cast or steps.stack.own(), evidence, fix)
+        yield Finding("lost_updates", settings.cast or steps.stack.own(), evidence, fix)
 
 
 def sample(tensor: Tensor) -> Tensor:

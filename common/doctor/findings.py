@@ -1,75 +1,54 @@
-"""What the doctor knows after watching, and the two things that it makes of that."""
+"""What the doctor knows after tracing, and the two things that it makes of that."""
 
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
 from ..measure.ratio import Ratio
 from ..precision import DTYPE_NAMES, Hardware, PrecisionError, detect_hardware
-from .places import Place
-from .settings import Autocast, Settings
 from .trace import Operator, Trace
+from .watching import Place, Settings
 
 SAME, ROUNDING, FEWER_BITS = "same results", "changes the rounding", "rounds to fewer bits"
+Edits = Sequence[tuple[Place | None, str]]  # the code to put at each place
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     kind: str
     place: Place
     evidence: str
     fix: str  # the code to put there
-    operators: list[Operator] = field(default_factory=list)  # those that a replay must imitate
+    forms: Callable | None = None  # given a device, it makes the old and the new form, to be timed
     calls: int = 1  # in a step
 
 
-@dataclass(frozen=True)
-class Remedy:
-    """Its gain is that of a training step, without evaluations, from this remedy alone."""
-
+class Remedy(NamedTuple):
     name: str
-    ratio: Ratio
-    measured: bool  # in the script's own steps, and not by a replay
-    edits: list[tuple[Place | None, str]]
-    effect: str  # on the results
+    ratio: Ratio  # the gain of a training step, without evaluations, from this remedy alone
+    edits: Edits
+    effect: str = ROUNDING  # on the results
+    measured: bool = False  # in the script's own steps, and not by a replay
 
 
-@dataclass
 class Evidence:
-    settings: Settings
-    trace: Trace
-    tf32_is_on: bool = False
-    autocasts: list[Autocast] = field(default_factory=list)
-
-    @cached_property
-    def device(self) -> torch.device:
-        return self.trace.steps.device
-
-    @cached_property
-    def hardware(self) -> Hardware:
+    def __init__(self, trace: Trace, settings: Settings) -> None:
+        self.trace, self.settings, self.autocasts = trace, settings, dict(settings.autocasts)
+        self.device, self.optimizers = trace.steps.device, trace.steps.optimizers
+        self.tf32_is_on = torch.backends.cuda.matmul.fp32_precision == "tf32"  # others may raise
         try:
-            return detect_hardware(self.device)
+            self.hardware = detect_hardware(self.device)
         except PrecisionError:  # we cannot tell what an unknown device emulates, so accuse nothing
-            return Hardware(self.device.type, str(self.device), bf16=True, fp16=True, fp8=True)
+            native: dict = dict.fromkeys(("bf16", "fp16", "fp8"), True)
+            self.hardware = Hardware(self.device.type, str(self.device), **native)
+        # The operators of the last step that was traced, without its evaluation.
+        last = [op.step for op in trace.operators if op.phase == "optimizer"][-1:]
+        self.operators = [o for o in trace.operators if o.step in last and o.phase != "evaluation"]
+        self.forward = [op for op in self.operators if op.phase == "forward" and op.bytes_moved]
+        self.is_compiled = any(op.stack.compiled_depth for op in self.forward)
 
     def is_native(self, dtype: torch.dtype) -> bool:
         return getattr(self.hardware, DTYPE_NAMES.get(dtype, ""), True)
-
-    @cached_property
-    def operators(self) -> list[Operator]:
-        """Those of the last step that was traced, without its evaluation."""
-        traced = [op for op in self.trace.operators if op.phase != "evaluation"]
-        last = [op.step for op in traced if op.phase == "optimizer"][-1:]
-        return [op for op in traced if op.step in last]
-
-    @cached_property
-    def forward(self) -> list[Operator]:
-        return [op for op in self.operators if op.phase == "forward" and op.bytes_moved]
-
-    @property
-    def is_compiled(self) -> bool:
-        return any(op.stack.compiled_depth for op in self.forward)
 
     def matmuls(self, *dtypes: torch.dtype) -> list[Operator]:
         """With attention and convolutions. The largest of the forward pass comes first."""

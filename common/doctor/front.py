@@ -14,11 +14,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..support.errors import UserError, printable
-from .patches import changed
-from .places import DOCTOR, current_stack
+from .report import as_text
 from .visit import Enough, Visit, is_first_rank
+from .watching import DOCTOR, current_stack
 
-SECONDS = 90.0
 GRACE_SECONDS = 15  # for the replays, and for a step that turns out longer than those before it
 NO_STEP = (
     "The doctor finds steps by the step() of a torch.optim optimizer, called in the script's own "
@@ -27,7 +26,7 @@ NO_STEP = (
 
 
 @contextmanager
-def doctor(seconds: float = SECONDS) -> Iterator[dict]:
+def doctor(seconds: float = 90) -> Iterator[dict]:
     """Watch the training loop inside this block, stop it once enough is known, and print a report.
 
     The dictionary that it gives is then filled with the report's JSON.
@@ -45,9 +44,8 @@ def doctor(seconds: float = SECONDS) -> Iterator[dict]:
     if not visit.steps.count:
         raise UserError(f"The block ended without an optimizer step. {NO_STEP}")
     if is_first_rank():
-        report = visit.report()
-        result |= report.as_json()
-        print(f"\n{report}")
+        result |= visit.report()
+        print(f"\n{as_text(result)}")
 
 
 def run_script(script: Path, words: list[str], seconds: float, json_file: Path | None) -> None:
@@ -60,9 +58,9 @@ def run_script(script: Path, words: list[str], seconds: float, json_file: Path |
         if is_first_rank():
             result = visit.report()
             sys.stdout.flush()
-            print(f"\n{result}", file=sys.__stdout__, flush=True)  # the script may have its own
+            print(f"\n{as_text(result)}", file=sys.__stdout__, flush=True)  # it may be redirected
             if json_file:
-                json_file.write_text(json.dumps(result.as_json(), indent=1), encoding="utf-8")
+                json_file.write_text(json.dumps(result, indent=1), encoding="utf-8")
 
     def end_if_stuck() -> None:
         """An exception cannot stop a script that sleeps, compiles or catches everything."""
@@ -81,8 +79,8 @@ def run_script(script: Path, words: list[str], seconds: float, json_file: Path |
         finally:
             exit_at_once(failed=not visit.steps.count)
 
-    undo = ExitStack()  # never closed: a save that the script left for its exit is skipped too
-    visit = Visit(undo, seconds)
+    # Nothing is ever undone, so a save that the script left for its exit is skipped too.
+    visit = Visit(ExitStack(), seconds)
     status: str | int | None = None
     threading.Thread(target=end_if_stuck, daemon=True).start()
     try:
@@ -115,8 +113,10 @@ def why_stuck(visit: Visit) -> str:
         return "The script caught the doctor's signal to stop, so it was ended by force."
     if late < (GRACE_SECONDS if visit.steps.count else 0):
         return ""
-    with changed(sys.setswitchinterval, sys.getswitchinterval(), 1.0):  # so that it stands still
-        stack = current_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1.0)  # so that the script stands still
+    stack = current_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    sys.setswitchinterval(usual)
     place = stack.own(stack.compiled_depth)
     if visit.steps.count:
         doing = f"while trying {visit.trying}" if visit.trying else f"at {place}"

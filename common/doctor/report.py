@@ -1,14 +1,14 @@
-"""The diagnosis, as one screen of text or as JSON."""
+"""The diagnosis, as JSON, and from that as one screen of text."""
 
 import textwrap
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..support.errors import printable
 from .findings import Finding, Remedy, megabytes
-from .places import Place
-from .timings import PHASES
+from .steps import PHASES, Seconds
+from .watching import Place
 
 WIDTH = 110
 # Each name's heading in the chapter, ch05_training_speed/README.md.
@@ -37,135 +37,117 @@ HEADINGS = FAULTS | {
 OVERLAPPING = ({"compile", "unfused_layer"}, {"bf16", "missing_tf32"})  # the same work, saved twice
 
 
-@dataclass(frozen=True)
-class Report:
-    device: str
-    steps: int
-    findings: list[Finding]
-    remedies: list[Remedy]  # the best first
-    seconds: dict[str, float]  # of a step, by phase; empty if no step was timed
-    limit: dict
-    memory: Counter[str | Place]  # bytes at the peak, by what holds them
-    notes: list[str]
-    skipped_saves: list[Path]
+def as_json(findings: list[Finding], remedies: list[Remedy], seconds: Seconds) -> dict:
+    """`seconds` are those of a step, and empty if no step was timed."""
 
-    @property
-    def shares(self) -> dict[str, float]:
-        total = sum(self.seconds.values()) or 1.0
-        return {phase: self.seconds.get(phase, 0.0) / total for phase in PHASES}
+    def at(place: Place | None) -> dict:
+        return {"file": place and place.file, "line": place and place.line}
 
-    def best_together(self) -> tuple[list[str], float]:
-        """The three best. Those that act on the model each shrink what the others left of it."""
-        model = self.shares["forward"] + self.shares["backward"]
-        model /= 1 - self.shares["evaluation"]
-        names: list[str] = []
-        factor, model_left, rest = 1.0, model, 1 - model
-        for remedy in self.remedies:
-            name, saved = remedy.name, 1 - 1 / remedy.ratio.gain
-            overlaps = any(pair <= {name, *names} for pair in OVERLAPPING)
-            if remedy.ratio.low <= 1 or len(names) == 3 or overlaps:
-                continue
-            names.append(name)
-            if name in ("allocator", "threads", "slow_evaluation"):
-                factor *= remedy.ratio.gain
-            elif name in ("unfused_optimizer", "slow_data", "waits"):
-                rest -= saved
-            else:
-                model_left *= 1 - saved / max(model, saved)
-        return names, factor / max(model_left + rest, 0.02)
-
-    def as_json(self) -> dict:
-        def at(place: Place | None) -> dict:
-            return {"file": place and place.file, "line": place and place.line}
-
-        names, gain = self.best_together()
-        return {
-            "device": self.device,
-            "steps": self.steps,
-            "findings": [
-                {"kind": f.kind, **at(f.place), "evidence": f.evidence, "fix": f.fix}
-                for f in self.findings
-            ],
-            "remedies": [
-                {"name": r.name, **vars(r.ratio), "measured": r.measured, "effect": r.effect}
-                | {"edits": [at(place) | {"code": code} for place, code in r.edits]}
-                | {"chapter": HEADINGS[r.name]}
-                for r in self.remedies
-            ],
-            "together": {"names": names, "gain": gain},
-            "shares": self.shares,
-            "step_seconds": sum(self.seconds.values()) or None,
-            **self.limit,
-            "peak_bytes": {str(holder): size for holder, size in self.memory.most_common() if size},
-            "notes": self.notes,
-            "skipped_saves": list(map(str, self.skipped_saves)),
-        }
-
-    def __str__(self) -> str:
-        lines = [f"The doctor watched {self.steps} steps on {self.device}.", ""]
-        lines += ["WHAT IS WRONG", *self._faults(), "", "WHERE THE TIME GOES", *self._time()]
-        lines += ["", "WHAT TO DO", *self._remedies(), "", *self.notes]
-        skipped = ", ".join(path.name for path in self.skipped_saves[:3]) or "none came up"
-        lines += [
-            f"Saves through torch and safetensors were skipped ({skipped}). "
-            "The script may have written other files."
-        ]
-        return "\n".join(map(wrapped, lines))
-
-    def _faults(self) -> list[str]:
-        lines = []
-        for fault in (finding for finding in self.findings if finding.kind in FAULTS):
-            lines += [f"  {fault.place}  {fault.kind}: {fault.evidence}"]
-            lines += [f'      {fault.fix}  See "{HEADINGS[fault.kind]}".']
-        return lines or ["  No fault found." if self.seconds else "  Too few steps ran to tell."]
-
-    def _time(self) -> list[str]:
-        lines = ["  Too few steps ran to time them."]
-        if self.seconds:
-            shares = ", ".join(f"{phase} {share:.0%}" for phase, share in self.shares.items())
-            lines = [f"  {sum(self.seconds.values()) * 1e3:,.1f} ms a step: {shares}."]
-        if self.limit:
-            rate, best = self.limit["flops_per_second"], self.limit["matmul_flops_per_second"]
-            lines += [
-                f"  {rate / 1e9:,.1f} GFLOP/s, {rate / best:.0%} of a large matmul's rate. "
-                f"The limit is {self.limit['limit']}."
-            ]
-        if self.memory:
-            by_line = Counter({k: size for k, size in self.memory.items() if isinstance(k, tuple)})
-            parts = Counter({k: size for k, size in self.memory.items() if isinstance(k, str)})
-            parts["activations"] = by_line.total()
-            held = ", ".join(f"{k} {n / parts.total():.0%}" for k, n in (+parts).most_common())
-            lines += [f"  Tensors peak at {megabytes(parts.total())}: {held}."]
-            for place, size in by_line.most_common(1):
-                lines += [f"  The line that holds the most then is {place}, {megabytes(size)}."]
-        return lines + [f"  {f.place}  {f.evidence}" for f in self.findings if f.kind not in FAULTS]
-
-    def _remedies(self) -> list[str]:
-        lines = []
-        gaining = [remedy for remedy in self.remedies if remedy.ratio.low > 1]
-        for remedy in gaining:
-            how = "measured" if remedy.measured else "an estimate"
-            heading = HEADINGS[remedy.name]
-            lines += [f'  {remedy.ratio}  {remedy.name}: {how}; {remedy.effect}. See "{heading}".']
-            lines += [
-                f"      {f'{place}  ' if place else ''}{code}" for place, code in remedy.edits
-            ]
-        names, gain = self.best_together()
-        if len(names) > 1:
-            lines += [f"  Together, {', '.join(names[:-1])} and {names[-1]}: about {gain:.2f}x."]
-        if unclear := [f"{r.name} {r.ratio}" for r in self.remedies if r not in gaining]:
-            lines += [f"  No clear gain: {', '.join(unclear)}."]
-        timed = {*FAULTS, *(remedy.name for remedy in self.remedies)}
-        untimed = [f for f in self.findings if f.fix and f.kind not in timed]
-        lines += [f'  Not timed: {f.place}  {f.fix}  See "{HEADINGS[f.kind]}".' for f in untimed]
-        if any(remedy.name == "allocator" for remedy in self.remedies) and len(self.remedies) > 1:
-            lines += ["  The other gains are on top of the allocator's."]
-        if gaining or untimed:
-            lines += ["  The parts in quotes are in the chapter, ch05_training_speed/README.md."]
-        return lines or ["  Nothing that the doctor could time."]
+    total, remedies = sum(seconds.values()), sorted(remedies, key=lambda r: -r.ratio.gain)
+    shares = {phase: seconds.get(phase, 0.0) / (total or 1) for phase in PHASES}
+    return {
+        "findings": [
+            {"kind": f.kind, **at(f.place), "evidence": f.evidence, "fix": f.fix} for f in findings
+        ],
+        "remedies": [
+            {"name": r.name, **vars(r.ratio), "measured": r.measured, "effect": r.effect}
+            | {"edits": [at(place) | {"code": code} for place, code in r.edits]}
+            | {"chapter": HEADINGS[r.name]}
+            for r in remedies
+        ],
+        "together": best_together(remedies, shares),
+        "shares": shares,
+        "step_seconds": total or None,
+    }
 
 
-def wrapped(line: str) -> str:
-    indent = " " * 6 if line.startswith(" ") else ""
-    keep_words = {"break_long_words": False, "break_on_hyphens": False}
-    return textwrap.fill(printable(line), WIDTH, subsequent_indent=indent, **keep_words)  # type: ignore[arg-type]
+def best_together(remedies: list[Remedy], shares: dict[str, float]) -> dict:
+    """The three best. Those that act on the model each shrink what the others left of it."""
+    model = (shares["forward"] + shares["backward"]) / (1 - shares["evaluation"])
+    names: list[str] = []
+    factor, model_left, rest = 1.0, model, 1 - model
+    for remedy in remedies:
+        name, saved = remedy.name, 1 - 1 / remedy.ratio.gain
+        overlaps = any(pair <= {name, *names} for pair in OVERLAPPING)
+        if remedy.ratio.low <= 1 or len(names) == 3 or overlaps:
+            continue
+        names.append(name)
+        if name in ("allocator", "threads", "slow_evaluation"):
+            factor *= remedy.ratio.gain
+        elif name in ("unfused_optimizer", "slow_data", "waits"):
+            rest -= saved
+        else:
+            model_left *= 1 - saved / max(model, saved)
+    return {"names": names, "gain": factor / max(model_left + rest, 0.02)}
+
+
+def as_text(report: dict) -> str:
+    healthy = "No fault found." if report["step_seconds"] else "Too few steps ran to tell."
+    parts = {
+        "WHAT IS WRONG": [*_faults(report)] or [healthy],
+        "WHERE THE TIME GOES": [*_time(report)],
+        "WHAT TO DO": [*_remedies(report)] or ["Nothing that the doctor could time."],
+    }
+    lines = [f"The doctor watched {report['steps']} steps on {report['device']}.", ""]
+    for heading, part in parts.items():
+        lines += [heading, *(_wrapped(f"  {line}", indent=6) for line in part), ""]
+    skipped = ", ".join(Path(path).name for path in report["skipped_saves"][:3]) or "none came up"
+    saves = f"Saves through torch and safetensors were skipped ({skipped})."
+    notes = [*report["notes"], f"{saves} The script may have written other files."]
+    return "\n".join([*lines, *map(_wrapped, notes)])
+
+
+def _faults(report: dict) -> Iterator[str]:
+    for fault in (finding for finding in report["findings"] if finding["kind"] in FAULTS):
+        yield f"{_at(fault)}{fault['kind']}: {fault['evidence']}"
+        yield f'    {fault["fix"]}  See "{HEADINGS[fault["kind"]]}".'
+
+
+def _time(report: dict) -> Iterator[str]:
+    if seconds := report["step_seconds"]:
+        yield f"{seconds * 1e3:,.1f} ms a step: {_in_percent(report['shares'])}."
+    else:
+        yield "Too few steps ran to time them."
+    if rate := report.get("flops_per_second"):
+        share = f"{rate / report['matmul_flops_per_second']:.0%} of a large matmul's rate"
+        yield f"{rate / 1e9:,.1f} GFLOP/s, {share}. The limit is {report['limit']}."
+    held = Counter(report["peak_bytes"])
+    by_line = Counter({place: held.pop(place) for place in list(held) if ":" in place})
+    if held := held + Counter(activations=by_line.total()):
+        yield f"Tensors peak at {megabytes(held.total())}: {_in_percent(dict(held.most_common()))}."
+    for place, size in by_line.most_common(1):
+        yield f"The line that holds the most then is {place}, {megabytes(size)}."
+    yield from (_at(f) + f["evidence"] for f in report["findings"] if f["kind"] not in FAULTS)
+
+
+def _remedies(report: dict) -> Iterator[str]:
+    remedies, names = report["remedies"], [remedy["name"] for remedy in report["remedies"]]
+    gaining, ratio = [r for r in remedies if r["low"] > 1], "{gain:.2f}x ({low:.2f} to {high:.2f})"
+    for remedy in gaining:
+        how = "measured" if remedy["measured"] else "an estimate"
+        yield (ratio + '  {name}: {how}; {effect}. See "{chapter}".').format(how=how, **remedy)
+        yield from (f"    {_at(edit)}{edit['code']}" for edit in remedy["edits"])
+    if len(best := report["together"]["names"]) > 1:
+        gain = report["together"]["gain"]
+        yield f"Together, {', '.join(best[:-1])} and {best[-1]}: about {gain:.2f}x."
+    if unclear := [f"{r['name']} {ratio.format(**r)}" for r in remedies if r not in gaining]:
+        yield f"No clear gain: {', '.join(unclear)}."
+    untimed = [f for f in report["findings"] if f["fix"] and f["kind"] not in (*FAULTS, *names)]
+    yield from (f'Not timed: {_at(f)}{f["fix"]}  See "{HEADINGS[f["kind"]]}".' for f in untimed)
+    if "allocator" in names and len(names) > 1:
+        yield "The other gains are on top of the allocator's."
+    if gaining or untimed:
+        yield "The parts in quotes are in the chapter, ch05_training_speed/README.md."
+
+
+def _at(entry: dict) -> str:
+    return f"{Place(entry['file'], entry['line'])}  " if entry["file"] else ""
+
+
+def _in_percent(parts: dict) -> str:
+    return ", ".join(f"{name} {size / sum(parts.values()):.0%}" for name, size in parts.items())
+
+
+def _wrapped(line: str, indent: int = 0) -> str:
+    keep_words: dict = {"break_long_words": False, "break_on_hyphens": False}
+    return textwrap.fill(printable(line), WIDTH, subsequent_indent=" " * indent, **keep_words)

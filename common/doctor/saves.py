@@ -19,7 +19,7 @@ from typing import IO, Any
 import torch
 
 from ..support.errors import UserError
-from .patches import intercept
+from .watching import intercept
 
 SUFFIXES = {".pt", ".pth", ".ckpt", ".safetensors", ".distcp"}
 
@@ -28,26 +28,19 @@ class SkippedSaves:
     def __init__(self, undo: ExitStack) -> None:
         self.paths: list[Path] = []
         self._open = io.open
-        handlers: list[tuple[Any, str, Callable]] = [
-            (torch, "save", self._save),
-            (torch.serialization, "save", self._save),
-            (torch.jit, "save", self._save),
-            (builtins, "open", self._open_file),
-            (io, "open", self._open_file),
-            (os, "replace", self._rename),
-            (os, "rename", self._rename),
-            (shutil, "move", self._rename),
-            (os, "remove", self._delete),
-            (os, "unlink", self._delete),
-            (shutil, "rmtree", self._delete),
-            (torch.multiprocessing, "spawn", refuse_to_spawn),
-        ]
+        for owner in (torch, torch.serialization, torch.jit):
+            intercept(undo, owner, "save", self._save)
+        for owner in (builtins, io):
+            intercept(undo, owner, "open", self._open_file)
+        for owner, name in ((os, "replace"), (os, "rename"), (shutil, "move")):
+            intercept(undo, owner, name, self._rename)
+        for owner, name in ((os, "remove"), (os, "unlink"), (shutil, "rmtree")):
+            intercept(undo, owner, name, self._delete)
+        intercept(undo, torch.multiprocessing, "spawn", refuse_to_spawn)
         if find_spec("safetensors"):  # save_file and save_model both end in this function
-            handlers.append((import_module("safetensors.torch"), "serialize_file", self._save))
+            intercept(undo, import_module("safetensors.torch"), "serialize_file", self._save)
         if "WORLD_SIZE" in os.environ:
-            handlers.append((import_module("torch.distributed.checkpoint"), "save", self._shards))
-        for owner, name, handler in handlers:
-            undo.enter_context(intercept(owner, name, handler))
+            intercept(undo, import_module("torch.distributed.checkpoint"), "save", self._shards)
 
     def missed_by(self, error: BaseException) -> Path | None:
         """The file, if the script failed because it wanted to read what it had saved."""

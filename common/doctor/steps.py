@@ -1,4 +1,4 @@
-"""Find the steps of a loop that we did not write, and time them.
+"""Find the steps of a loop that we did not write, and say what their time was spent on.
 
 torch tells us when backward and the optimizer start and end. Nothing tells us what the script does
 in between, so its stack is sampled a few dozen times a step.
@@ -9,35 +9,30 @@ import signal
 import threading
 import time
 from _thread import interrupt_main
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from statistics import fmean, median
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim.optimizer import register_optimizer_step_post_hook as after_each_update
+from torch.optim.optimizer import register_optimizer_step_pre_hook as before_each_update
 
 from ..measure.timing import now
-from .patches import intercept
-from .places import Stack, current_stack
+from .watching import Place, Stack, current_stack, intercept
 
+PHASES = ("data", "forward", "backward", "optimizer", "evaluation", "other")
 BETWEEN = "between"  # the phase that is neither backward nor the optimizer
 SAMPLE_SIGNAL = getattr(signal, "SIGBREAK" if os.name == "nt" else "SIGPROF")  # never really sent
+Seconds = dict[str, float]  # by phase
 
 
-@dataclass(eq=False)
 class Step:
-    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by phase
-    samples: list[tuple[Stack, float]] = field(default_factory=list)  # and the seconds of each
-
-    @property
-    def total(self) -> float:
-        return sum(self.seconds.values())
+    def __init__(self) -> None:
+        self.seconds: Seconds = defaultdict(float)
+        self.samples: list[tuple[Stack, float]] = []  # and the seconds that each stands for
 
 
 class Steps:
@@ -47,20 +42,17 @@ class Steps:
     """
 
     def __init__(self, undo: ExitStack, after_step: Callable[[], None]) -> None:
-        self.after_step = after_step
+        self.after_step, self.device, self.count = after_step, torch.device("cpu"), 0
         self.optimizers: list[Optimizer] = []
-        self.device = torch.device("cpu")
-        self.count = 0
-        self.last, self.current = Step(), Step()
+        self.last, self.current, self.last_seconds = Step(), Step(), 0.0
         self.phase, self.stack = BETWEEN, Stack()  # and the call that began the phase
         self._mark, self._sampled, self._depth = time.perf_counter(), 0.0, 0
         self._updated: list[Optimizer] = []  # in this step
         uncompiled, stopped = torch.compiler.disable, threading.Event()
-        undo.enter_context(register_optimizer_step_pre_hook(uncompiled(self._before_update)))
-        undo.enter_context(register_optimizer_step_post_hook(uncompiled(self._after_update)))
-        backward = uncompiled(self._backward)
-        undo.enter_context(intercept(torch.autograd, "_engine_run_backward", backward))
-        undo.enter_context(intercept(torch.amp.GradScaler, "step", self._scaled_update))
+        undo.enter_context(before_each_update(uncompiled(self._before_update)))
+        undo.enter_context(after_each_update(uncompiled(self._after_update)))
+        intercept(undo, torch.autograd, "_engine_run_backward", uncompiled(self._backward))
+        intercept(undo, torch.amp.GradScaler, "step", self._scaled_update)
         if threading.current_thread() is threading.main_thread():
             usual = signal.signal(SAMPLE_SIGNAL, uncompiled(self._sample))
             undo.callback(signal.signal, SAMPLE_SIGNAL, usual)
@@ -77,17 +69,13 @@ class Steps:
 
     def _enter(self, phase: str, unfinished: str = "") -> None:
         """Work that is still in a GPU's queue is booked to the phase `unfinished`."""
-        ended, self.phase = self.phase, "doctor"
-        self._book(ended, time.perf_counter())
-        if not self.is_recording_a_graph:
-            self._book(unfinished or ended, now(self.device))
+        ended, self.phase, launched = self.phase, "doctor", time.perf_counter()
+        self.current.seconds[ended] += launched - self._mark
+        self._mark = launched if self.is_recording_a_graph else now(self.device)
+        self.current.seconds[unfinished or ended] += self._mark - launched
         if phase != BETWEEN:
             self.stack = current_stack()
         self.phase = phase
-
-    def _book(self, phase: str, moment: float) -> None:
-        self.current.seconds[phase] += moment - self._mark
-        self._mark = moment
 
     def _backward(self, backward: Callable, *args: Any, **kwargs: Any) -> Any:
         if self.phase != BETWEEN:
@@ -103,11 +91,11 @@ class Steps:
         if self.phase != BETWEEN:
             return None
         self._enter("optimizer", unfinished="other")
-        closure = kwargs.get("closure") or next(iter(args[1:]), None)
+        closure: Any = kwargs.get("closure") or next(iter(args[1:]), None)
 
         def timed_closure() -> Any:  # L-BFGS and Lightning run forward and backward in here
             self._enter(BETWEEN)
-            loss = closure()  # type: ignore[misc]
+            loss = closure()
             self._enter("optimizer", unfinished="other")
             return loss
 
@@ -126,7 +114,7 @@ class Steps:
         if optimizer is self.optimizers[0] and not self.is_recording_a_graph:
             self.optimizers = list(dict.fromkeys([optimizer, *self._updated]))
             self.phase, self.last, self._updated = "doctor", self.current, []
-            self.count += 1
+            self.count, self.last_seconds = self.count + 1, sum(self.last.seconds.values())
             try:
                 self.after_step()
             finally:
@@ -142,7 +130,7 @@ class Steps:
 
     def _ask_for_samples(self, stopped: threading.Event) -> None:
         """Reading the stack of another thread can crash Python, so that thread reads its own."""
-        while not stopped.wait(min(max(self.last.total / 50, 0.001), 0.05)):
+        while not stopped.wait(min(max(self.last_seconds / 50, 0.001), 0.05)):
             if self.phase == BETWEEN and self.count:
                 interrupt_main(SAMPLE_SIGNAL)
 
@@ -151,6 +139,70 @@ class Steps:
         if self.phase == BETWEEN:
             since, self._sampled = max(self._sampled, self._mark), time.perf_counter()
             self.current.samples.append((current_stack(), self._sampled - since))
+
+
+class Timings:
+    """Gives each sample a phase, from what the trace saw below each line of the loop.
+
+    If a line only ever makes a batch, any time below it is for data, even if it was spent asleep.
+    """
+
+    def __init__(self) -> None:
+        self.every: list[Seconds] = []  # of each step that was timed
+        self.plain: list[Seconds] = []  # of those with the script as it is
+        self.later: list[Seconds] = []  # of those with no remedy on but the allocator's
+        self.samples: dict[str, Counter[Place]] = defaultdict(Counter)  # by phase and line
+        self._below: dict[tuple[Place, ...], set[str]] = defaultdict(set)  # phases, by call path
+        self._forward_lines: set[Place] = set()
+
+    def learn(self, phase: str, stack: Stack) -> None:
+        for depth in range(1, len(stack.places) + 1):
+            self._below[stack.places[:depth]].add(phase)
+        if phase == "forward":
+            self._forward_lines.add(stack.innermost())
+
+    def add(self, step: Step) -> Seconds:
+        for stack, _ in step.samples:  # the model, on a path that does not train, is evaluated
+            is_in_model = stack.module_depth or stack.compiled_depth
+            runs_model = is_in_model or stack.innermost() in self._forward_lines
+            if runs_model and self._locate(stack)[0] == "other":
+                self.learn("evaluation", stack)
+        seconds = {phase: step.seconds[phase] for phase in PHASES}
+        sampled = sum(weight for _, weight in step.samples)
+        for stack, weight in step.samples:
+            phase, line = self._locate(stack)
+            seconds[phase] += step.seconds[BETWEEN] * weight / sampled
+            self.samples[phase][line] += 1
+        if not sampled:  # over in less than a millisecond
+            seconds["forward"] += step.seconds[BETWEEN]
+        self.every.append(seconds)
+        return seconds
+
+    def _locate(self, stack: Stack) -> tuple[str, Place]:
+        """The phase, and the line to name for it. Of an evaluation, that is the loop's call."""
+        places = stack.places[: stack.compiled_depth or None]  # the compiler's lines are its own
+        below = [self._below[places[: n + 1]] for n in range(len(places))] or [set()]
+        # At this depth the stack leaves the training loop.
+        depth = min(1 + sum(bool(p & {"backward", "optimizer"}) for p in below), len(below))
+        phases = below[depth - 1]
+        if "forward" in phases:  # a function may both fetch the batch and run the model
+            return "data" if {"data"} in below[depth:] else "forward", stack.own()
+        if "evaluation" in phases:
+            return "evaluation", stack.own(depth)
+        return "data" if "data" in phases or stack.iterator_depth >= depth else "other", stack.own()
+
+    def mean_step(self) -> Seconds:
+        """Evaluations are rare, so they are sought in every step."""
+        mean = {phase: fmean(step[phase] for step in self.plain) for phase in PHASES}
+        return mean | {"evaluation": fmean(step["evaluation"] for step in self.every)}
+
+    def base(self) -> float:
+        """The seconds of a step, against which a saving is measured."""
+        return median(map(training_seconds, self.later or self.plain))
+
+
+def training_seconds(step: Seconds) -> float:
+    return sum(step.values()) - step["evaluation"]
 
 
 def weights_of(*optimizers: Optimizer) -> list[torch.Tensor]:

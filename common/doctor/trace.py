@@ -3,9 +3,8 @@
 import os
 import weakref
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,26 +14,24 @@ from torch.utils._pytree import tree_map
 
 from ..measure.counts import as_kernel, tensors_in
 from ..measure.timing import now
-from .patches import intercept
-from .places import Place, Stack, current_stack, frames
-from .settings import HALF
 from .steps import BETWEEN, Step, Steps, weights_of
+from .watching import HALF, Place, Stack, current_stack, frames, intercept
 
 READS_A_VALUE = ("_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2")
 HOLDERS = {"backward": "gradients", "optimizer": "the optimizer"}  # of what each phase makes
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Operator:
     name: str
-    step: Step = field(repr=False)
+    step: Step
     phase: str
     stack: Stack
     seconds: float
     input_shapes: list[torch.Size]
     shape: torch.Size  # of its first result
     dtype: torch.dtype  # of that result, or of a matmul's inputs
-    parents: list["Operator"] = field(repr=False)  # those that wrote its inputs
+    parents: list["Operator"]  # those that wrote its inputs
     waits: bool
     flops: int = 0
     bytes_moved: int = 0  # 0 for a view
@@ -43,7 +40,7 @@ class Operator:
 
     @property
     def place(self) -> Place:
-        return self.stack.innermost
+        return self.stack.innermost()
 
 
 class Trace(TorchDispatchMode):
@@ -57,26 +54,15 @@ class Trace(TorchDispatchMode):
         self.operators: list[Operator] = []
         self.model: Any = None  # the outermost module of the largest matmul
         self.underflows: list[float] = []  # the shares that became zero, in fp16's backward pass
-        self.live: Counter[str | Place] = Counter()  # bytes, by what holds them
-        self.peak: Counter[str | Place] = Counter()
+        self.peak: Counter[str | Place] = Counter()  # bytes, by what holds them
+        self._live = self.peak.copy()
         self._writers: dict[int, Operator] = {}  # by the storage that they wrote
         self._held: dict[int, weakref.finalize] = {}
         self._nodes_run: set[int] = set()
         self._most_flops = 0
-
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        weights = weights_of(*self.steps.optimizers)
-        self._hold("weights", weights)
+        self._hold("weights", weights := weights_of(*steps.optimizers))
         self._hold("gradients", [weight.grad for weight in weights])
-        self._hold("the optimizer", [list(each.state.values()) for each in self.steps.optimizers])
-        try:
-            with self:
-                yield
-        finally:
-            for release in list(self._held.values()):
-                release.detach()
-            self._name_phases()
+        self._hold("the optimizer", [list(each.state.values()) for each in steps.optimizers])
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple = (), kwargs: Any = None
@@ -143,18 +129,20 @@ class Trace(TorchDispatchMode):
         for tensor in filter(is_dense, tensors_in(tensors)):
             if (key := id(storage := tensor.untyped_storage())) not in self._held:
                 size = storage.nbytes() if tensor.device == self.steps.device else 0
-                self.live[holder] += size
+                self._live[holder] += size
                 self._held[key] = weakref.finalize(storage, self._release, key, holder, size)
-        if self.live.total() > self.peak.total():
-            self.peak = self.live.copy()
+        if self._live.total() > self.peak.total():
+            self.peak = self._live.copy()
 
     def _release(self, key: int, holder: str | Place, size: int) -> None:
-        self.live[holder] -= size
+        self._live[holder] -= size
         self._writers.pop(key, None)
         del self._held[key]
 
-    def _name_phases(self) -> None:
+    def finish(self) -> None:
         """Forward is what backward went through. What fed it from outside the model is data."""
+        for release in list(self._held.values()):
+            release.detach()
         for op in self.operators:
             if op.phase == BETWEEN and op.node in self._nodes_run:
                 op.phase = "forward"
@@ -167,16 +155,14 @@ class Trace(TorchDispatchMode):
                 op.phase = "evaluation"
 
 
-@contextmanager
-def uncompiled() -> Iterator[None]:
+def leave_uncompiled(undo: ExitStack) -> None:
     """Compiled code would hide its operators, and might use up the time before the first step."""
 
     def guard(usual: Any, *keys: Any) -> Any:  # it would undo a trace begun in a compiled update
         return nullcontext() if frames()[-3].f_code.co_name == "compile_wrapper" else usual(*keys)
 
-    unguarded = intercept(torch._C, "_ForceDispatchKeyGuard", guard)
-    with torch.compiler.set_stance("force_eager"), unguarded:
-        yield
+    intercept(undo, torch._C, "_ForceDispatchKeyGuard", guard)
+    undo.enter_context(torch.compiler.set_stance("force_eager"))
 
 
 def is_dense(tensor: Tensor) -> bool:

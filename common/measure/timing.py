@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -13,6 +13,29 @@ def now(device: torch.device) -> float:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
     return time.perf_counter()
+
+
+def timed(work: Callable, device: torch.device, repeats: int = 1) -> float:
+    """The seconds of one call."""
+    start = now(device)
+    for _ in range(repeats):
+        work()
+    return (now(device) - start) / repeats
+
+
+def in_turns(
+    old: Callable, new: Callable, device: torch.device, seconds: float
+) -> list[tuple[float, float]]:
+    """The seconds of a call of each, in 3 to 8 pairs of turns. They swap places in each pair."""
+    old(), new()  # the first call of a kernel is slow
+    repeats = min(int(0.01 / timed(old, device)) + 1, 20)  # so that a GPU's queue fills
+    pairs: list[tuple[float, float]] = []
+    deadline = now(device) + seconds
+    while len(pairs) < 3 or (len(pairs) < 8 and now(device) < deadline):
+        order = (old, new) if len(pairs) % 2 else (new, old)
+        took = {work: timed(work, device, repeats) for work in order}
+        pairs.append((took[old], took[new]))
+    return pairs
 
 
 class Clock:

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from common.doctor import estimates, timings
+from common.doctor import estimates
 from common.doctor.front import doctor
-from common.doctor.report import HEADINGS, Report
+from common.doctor.report import HEADINGS, best_together
 from common.measure.ratio import Ratio
 from helpers import ROOT
 from patients import FAULTS, SCALED, autocast, lines_of, marked_lines, remedies, write
@@ -31,7 +31,7 @@ BOOK = {
 @pytest.fixture
 def diagnose(monkeypatch):
     capabilities = dict(torch.cpu.get_capabilities())
-    monkeypatch.setattr(timings, "matmul_rate", lambda *args: 1e11)
+    monkeypatch.setattr(estimates, "matmul_rate", lambda *args: 1e11)
     monkeypatch.setattr(estimates, "SECONDS", 0)
 
     def run(native=("bf16", "fp16"), **parts):
@@ -216,16 +216,14 @@ def test_a_measured_gain_is_that_of_the_switch(diagnose):
 
 def test_gains_in_one_part_multiply_and_savings_in_others_add():
     def remedy(name, gain):
-        return estimates.Remedy(name, Ratio(gain, gain, gain, 4), True, [], "")
+        return estimates.Remedy(name, Ratio(gain, gain, gain, 4), [])
 
     # Of 10 s, the model takes 8. Two remedies each halve that, and a third saves 1 of the other 2.
     chosen = [remedy("bf16", 10 / 6), remedy("compile", 10 / 6), remedy("unfused_layer", 1.5)]
     chosen.append(remedy("unfused_optimizer", 10 / 9))
-    report = Report("", 0, [], chosen, {"forward": 8, "optimizer": 2}, {}, {}, [], [])
-    assert report.best_together() == (
-        ["bf16", "compile", "unfused_optimizer"],
-        pytest.approx(10 / 3),
-    )
+    together = best_together(chosen, {"forward": 0.8, "backward": 0, "evaluation": 0})
+    assert together["names"] == ["bf16", "compile", "unfused_optimizer"]
+    assert together["gain"] == pytest.approx(10 / 3)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,145 @@
+"""The two ways of looking into a script: read its stack, and stand in front of torch's functions.
+
+A place is a line of the reader's code. torch's lines, Python's and ours do not count.
+"""
+
+import inspect
+import sys
+import sysconfig
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache, wraps
+from pathlib import Path
+from traceback import walk_stack
+from types import FrameType
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+
+TORCH, DOCTOR = inspect.getfile(torch).removesuffix("__init__.py"), str(Path(__file__).parent)
+HALF = (torch.bfloat16, torch.float16)
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    function: str = ""
+
+    def __str__(self) -> str:
+        path = Path(self.file.rpartition("-packages")[2][1:] if self.is_installed else self.file)
+        path = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+        return f"{path}:{self.line}"
+
+    @property
+    def is_installed(self) -> bool:
+        return "site-packages" in self.file or "dist-packages" in self.file
+
+
+class Stack(NamedTuple):
+    places: tuple[Place, ...] = ()  # the outermost first
+    module_depth: int = 0  # how many of them lie outside the outermost module, if one is running
+    iterator_depth: int = 0  # the same, for the innermost iterator
+    compiled_depth: int = 0  # and for the outermost compiled function
+    by_hand: bool = False  # nothing of torch.nn is running below the innermost place
+
+    def innermost(self, depth: int = 0) -> Place:
+        return self.places[: depth or None][-1] if self.places else Place("<unknown>", 0)
+
+    def own(self, depth: int = 0) -> Place:
+        """A library such as transformers acts on the reader's behalf: name the reader's line."""
+        own = [place for place in self.places[: depth or None] if not place.is_installed]
+        return own[-1] if own else self.innermost()
+
+
+def frames(innermost: FrameType | None = None) -> list[FrameType]:
+    """The outermost first."""
+    return [frame for frame, _ in walk_stack(innermost or sys._getframe(1))][::-1]
+
+
+def current_stack(frame: FrameType | None = None) -> Stack:
+    places: list[Place] = []
+    module_depth, iterator_depth, compiled_depth, by_hand = 0, 0, 0, False
+    # Not from this frame, which would then refer to itself, and keep its callers' tensors alive.
+    for each in frames(frame or sys._getframe(1)):
+        file, function = each.f_code.co_filename, each.f_code.co_name
+        if function == "compile_wrapper":
+            compiled_depth = compiled_depth or len(places)
+        if function == "_call_impl":
+            module_depth = module_depth or len(places)
+        is_generator = each.f_code.co_flags & inspect.CO_GENERATOR and function != "<genexpr>"
+        if is_generator or function in ("__iter__", "__next__", "__getitem__"):
+            iterator_depth = len(places)
+        if is_readers(file):
+            places.append(Place(file, each.f_lineno or 0, function))
+        by_hand = is_readers(file) or (by_hand and not file.startswith(TORCH + "nn"))
+    return Stack(tuple(places), module_depth, iterator_depth, compiled_depth, by_hand)
+
+
+@cache
+def is_readers(file: str) -> bool:
+    is_pythons = file.startswith(sysconfig.get_path("stdlib")) and not Place(file, 0).is_installed
+    return not (is_pythons or file.startswith((TORCH, DOCTOR, "<frozen", "<eval_with_key")))
+
+
+def intercept(undo: ExitStack, owner: Any, name: str, handler: Callable) -> None:
+    """Until `undo` closes, calls of `owner.name(...)` become `handler(the original, ...)`."""
+    original, active = getattr(owner, name), [handler]
+
+    @wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return handler(original, *args, **kwargs) if active else original(*args, **kwargs)
+
+    setattr(owner, name, replacement)
+    undo.callback(setattr, owner, name, original)
+    undo.callback(active.clear)  # `from torch import save` keeps the replacement after we have left
+
+
+class Settings:
+    """The places at which a script chooses its precision and its optimizer."""
+
+    def __init__(self, undo: ExitStack) -> None:
+        self.tf32: Place | None = None  # where it was last switched on or off
+        self.cast: Place | None = None  # where weights were last made 16-bit
+        self.made_at: WeakKeyDictionary[Any, Place] = WeakKeyDictionary()
+        self.autocasts: dict[Place, tuple[str, torch.dtype]] = {}  # those entered for training
+        intercept(undo, torch.optim.Optimizer, "__init__", self._make)
+        intercept(undo, torch.autocast, "__init__", self._make)
+        intercept(undo, torch.autocast, "__enter__", self._enter_autocast)
+        intercept(undo, torch.nn.Module, "_apply", self._convert_module)
+        intercept(undo, torch, "set_default_dtype", self._set_default_dtype)
+        for name in ("float32_matmul_precision", "cublas_allow_tf32", "fp32_precision_setter"):
+            intercept(undo, torch._C, f"_set_{name}", self._set_tf32)
+
+    def _make(self, make: Callable, made: Any, *args: Any, **kwargs: Any) -> None:
+        make(made, *args, **kwargs)
+        # torch switches off an autocast for a device that is missing, so read what was asked for.
+        if args[2] if len(args) > 2 else kwargs.get("enabled", True):
+            self.made_at[made] = current_stack().own()
+
+    def _enter_autocast(self, enter: Callable, autocast: Any) -> Any:
+        is_training = torch.is_grad_enabled() and not torch._C._current_autograd_node()
+        if is_training and (autocast in self.made_at or autocast._enabled):
+            place = self.made_at.get(autocast) or current_stack().own()
+            self.autocasts[place] = autocast.device, autocast.fast_dtype
+        return enter(autocast)
+
+    def _convert_module(self, convert: Callable, module: Any, *args: Any, **kwargs: Any) -> Any:
+        before = [weight.dtype for weight in module.parameters(recurse=False)]
+        result = convert(module, *args, **kwargs)
+        after = [weight.dtype for weight in module.parameters(recurse=False)]
+        if after != before and after[0] in HALF:
+            self.cast = current_stack().own()
+        return result
+
+    def _set_default_dtype(self, set_dtype: Callable, d: torch.dtype) -> None:
+        set_dtype(d)
+        if d in HALF:
+            self.cast = current_stack().own()
+
+    def _set_tf32(self, set_flag: Callable, *args: Any) -> None:
+        set_flag(*args)
+        # The compiler saves the setting and restores it.
+        is_compiling = any(f.f_code.co_filename.startswith(TORCH + "_dynamo") for f in frames())
+        if not is_compiling and not {"conv", "rnn", "mkldnn"} & set(args):
+            self.tf32 = current_stack().own()
