@@ -1,21 +1,18 @@
 """Loss curves from one seed in each precision, and with the whole model cast to bf16."""
 
+import sys
 import tempfile
 from argparse import Namespace
+from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 
-from common.building.architectures import initial_model
+from common import session
 from common.display.plot import new_axes, save_chart
 from common.distributed import one_process
-from common.flags.parser import parse_options
-from common.kernels.apply import apply_speedups
-from common.measure.evaluate import evaluate
-from common.optim import build_optimizer, learning_rate
-from common.planning.plan import plan_run
-from common.precision import choose_precision, detect_hardware
+from common.formats.metrics import read_metrics
 from common.support.errors import UserError
 
 from .launch import TUNED, progress, table, train
@@ -33,8 +30,7 @@ def compare_precisions(args: Namespace, chart: Path) -> dict:
     for name in ("fp32", "bf16", "fp16", "fp8"):
         progress(f"training in {name}")
         try:
-            lines = train(TUNED, [*flags, "--precision", name])["metrics"]
-            curves[name] = {line["step"]: line["val_loss"] for line in lines if "val_loss" in line}
+            curves[name] = _curve(train(TUNED, [*flags, "--precision", name])["metrics"])
         except UserError as error:
             if name == "fp32":
                 raise
@@ -55,32 +51,25 @@ def compare_precisions(args: Namespace, chart: Path) -> dict:
 
 
 def train_cast_model(flags: list[str]) -> tuple[dict[int, float], float]:
-    """01 never casts its weights, so the mistake needs a loop of its own."""
-    with tempfile.TemporaryDirectory() as folder:
-        args = parse_options("train", [*flags, "--out", folder, "--precision", "bf16"])
-        with one_process(args.device) as world:
-            precision = choose_precision(detect_hardware(world.device), "bf16")
-            plan = plan_run(args, precision, world)
-            plan.folder.release()
-    cfg, data = plan.cfg, plan.data
-    model = initial_model(cfg)
-    apply_speedups(model, cfg.speedups, precision)
-    model.to(world.device, torch.bfloat16)
-    optimizer = build_optimizer(model, cfg, precision)
-    curve = {}
-    for step in range(1, cfg.steps + 1):
-        for group in optimizer.param_groups:
-            group["lr"] = learning_rate(step, cfg)
-        [(inputs, targets)] = data.micro_batches(step)
-        F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten()).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), cfg.clip)
-        optimizer.step()
-        optimizer.zero_grad()
-        if step % cfg.eval_every == 0 or step == cfg.steps:
-            scoring = cfg.context_length, precision, world, cfg.batch_size, cfg.eval_tokens
-            curve[step] = evaluate(model, data.validation, *scoring).loss
-    norms = (m for m in model.modules() if isinstance(m, torch.nn.LayerNorm))
-    return curve, (torch.cat([norm.weight for norm in norms]) == 1).float().mean().item()
+    """The curve, and the share of gains that never moved. The cast is an edit to 01's model."""
+    script = __import__(f"ch05_training_speed.{TUNED.stem}", None, None, ["train"])
+    layers: list[torch.nn.Module] = []
+
+    def cast(model: torch.nn.Module) -> None:
+        layers.extend(model.to(torch.bfloat16).modules())
+
+    # No autocast, and none of the speed-ups that expect fp32 weights.
+    flags = [*flags, "--precision", "fp32", "--no-chunked-loss", "--no-tuned-kernels"]
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+        options = replace(session.parse_options("train", [*flags, "--out", folder]), edit=cast)
+        with one_process(options.device) as world:
+            curve = _curve(read_metrics(script.train(options, world)))
+    gains = torch.cat([layer.weight for layer in layers if isinstance(layer, torch.nn.LayerNorm)])
+    return curve, (gains == 1).float().mean().item()
+
+
+def _curve(lines: list[dict]) -> dict[int, float]:
+    return {line["step"]: line["val_loss"] for line in lines if "val_loss" in line}
 
 
 def _draw(curves: dict[str, dict[int, float]], path: Path) -> None:

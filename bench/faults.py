@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -25,7 +26,7 @@ FLAGS = (
     *("--context-length", "32", "--batch-size", "4", "--sample-tokens", "0"),
     *("--save-every", "2", "--eval-every", "3", "--eval-tokens", "128", "--resume"),
 )
-Fault = Callable[[list[str], Path], None]
+Fault = Callable[[list[str], Path], dict | None]  # breaks a run, and may say how often
 
 
 def fault_runs(kills: int) -> list[dict]:
@@ -39,46 +40,57 @@ def fault_runs(kills: int) -> list[dict]:
 def fault_run(kills: int, ranks: int, seed: int = 0, sharded: bool = False) -> dict:
     words = [*command(FSDP if sharded else DDP if ranks > 1 else TUNED, ranks), *FLAGS]
     words += ["--steps", str(STEPS_PER_KILL * (kills + 1))]
-    chance = random.Random(seed)
-    landed = in_save = 0
-    with tempfile.TemporaryDirectory() as temporary:
-        unbroken, broken = Path(temporary, "unbroken"), Path(temporary, "broken")
-        run([*words, "--out", unbroken])
-        for kill in range(kills):
-            progress(f"{ranks} rank(s): kill {kill + 1}/{kills}")
-            step = _last_step(broken) + chance.randint(1, 3)
-            child = _start_until([*words, "--out", str(broken)], broken, step)
-            landed += _kill(child, broken, chance, aim_at_save=kill % 2 == 0)
-            in_save += _is_saving(broken)
-            (broken / f"{FILE_NAME}.partial").unlink(missing_ok=True)  # or it would count again
-        run([*words, "--out", broken])
-        fault = "SIGKILL, 03" if sharded else "SIGKILL"
-        return _compare(fault, ranks, landed, in_save, broken, unbroken)
+    fault = partial(_kill_again_and_again, kills=kills, chance=random.Random(seed))
+    return _try_faults(words, ranks, {"SIGKILL, 03" if sharded else "SIGKILL": fault})[0]
 
 
 def other_faults() -> list[dict]:
     faults: dict[str, Fault] = {
-        "SIGHUP": lambda words, folder: _stop(words, folder, signal.SIGHUP, step=4),
-        "SIGTERM in an evaluation": lambda words, folder: _stop(words, folder, signal.SIGTERM, 15),
+        "SIGHUP": partial(_stop, number=signal.SIGHUP, step=4),
+        "SIGTERM in an evaluation": partial(_stop, step=15),
         "a flipped bit": _flip_a_bit,
         "divergence": _diverge,
     }
+    flags = [*FLAGS, "--steps", "30", "--eval-every", "15", "--eval-tokens", "8192"]
+    alone = _try_faults([*command(TUNED), *flags], 1, faults)
+    return alone + _try_faults([*command(DDP, 2), *flags], 2, faults)
+
+
+def _try_faults(words: list[str], ranks: int, faults: dict[str, Fault]) -> list[dict]:
     results = []
-    for ranks in (1, 2):
-        words = [*command(DDP if ranks > 1 else TUNED, ranks), *FLAGS, "--steps", "30"]
-        words += ["--eval-every", "15", "--eval-tokens", "8192"]
-        with tempfile.TemporaryDirectory() as temporary:
-            run([*words, "--out", Path(temporary, "unbroken")])
-            for name, fault in faults.items():
-                progress(f"{ranks} rank(s): {name}")
-                broken = Path(temporary, name)
-                fault([*words, "--out", str(broken)], broken)
-                run([*words, "--out", broken])
-                results.append(_compare(name, ranks, 1, 0, broken, Path(temporary, "unbroken")))
+    with tempfile.TemporaryDirectory() as folder:
+        run([*words, "--out", unbroken := Path(folder, "unbroken")])
+        for name, fault in faults.items():
+            progress(f"{ranks} rank(s): {name}")
+            broken = Path(folder, name)
+            result = {"fault": name, "ranks": ranks, "kills": 1, "kills_during_a_save": 0}
+            result |= fault([*words, "--out", str(broken)], broken) or {}
+            run([*words, "--out", broken])
+            results.append(result | _compare(broken, unbroken))
     return results
 
 
-def _stop(words: list[str], folder: Path, number: int, step: int) -> None:
+def _kill_again_and_again(words: list, folder: Path, kills: int, chance: random.Random) -> dict:
+    landed = in_save = 0
+    for kill in range(kills):
+        progress(f"  kill {kill + 1}/{kills}")
+        child = _start_until(words, folder, _last_step(folder) + chance.randint(1, 3))
+        victims = [child, *child.children(recursive=True)] if child.poll() is None else []
+        aim_at_save = kill % 2 == 0
+        while aim_at_save and child.poll() is None and not _is_saving(folder):
+            time.sleep(0.0005)
+        time.sleep(chance.uniform(0, 0.003 if aim_at_save else 0.03))
+        landed += child.poll() is None
+        for victim in victims:
+            with suppress(psutil.NoSuchProcess):
+                victim.kill()
+        child.wait()
+        in_save += _is_saving(folder)
+        (folder / f"{FILE_NAME}.partial").unlink(missing_ok=True)  # or it would count again
+    return {"kills": landed, "kills_during_a_save": in_save}
+
+
+def _stop(words: list[str], folder: Path, number: int = signal.SIGTERM, step: int = 6) -> None:
     child = _start_until(words, folder, step)
     child.send_signal(number)
     child.wait()
@@ -87,7 +99,7 @@ def _stop(words: list[str], folder: Path, number: int, step: int) -> None:
 
 
 def _flip_a_bit(words: list[str], folder: Path) -> None:
-    _stop(words, folder, signal.SIGTERM, step=6)
+    _stop(words, folder)
     contents = bytearray((folder / FILE_NAME).read_bytes())
     contents[len(contents) // 2] ^= 1
     (folder / FILE_NAME).write_bytes(contents)
@@ -95,7 +107,7 @@ def _flip_a_bit(words: list[str], folder: Path) -> None:
 
 def _diverge(words: list[str], folder: Path) -> None:
     """The resume that follows takes its rate from the checkpoint, which must be as it was."""
-    _stop(words, folder, signal.SIGTERM, step=6)
+    _stop(words, folder)
     with suppress(UserError):
         run([*words, "--lr", "100"])
         raise RuntimeError("A run at a learning rate of 100 ended as if all were well.")
@@ -110,19 +122,6 @@ def _start_until(words: list[str], folder: Path, step: int) -> psutil.Popen:
     return child
 
 
-def _kill(child: psutil.Popen, folder: Path, chance: random.Random, aim_at_save: bool) -> bool:
-    victims = [child, *child.children(recursive=True)] if child.poll() is None else []
-    while aim_at_save and child.poll() is None and not _is_saving(folder):
-        time.sleep(0.0005)
-    time.sleep(chance.uniform(0, 0.003 if aim_at_save else 0.03))
-    landed = child.poll() is None
-    for victim in victims:
-        with suppress(psutil.NoSuchProcess):
-            victim.kill()
-    child.wait()
-    return landed
-
-
 def _is_saving(folder: Path) -> bool:
     """Each of the two checkpoints has at most one folder of shards, so a third is being written."""
     return (folder / f"{FILE_NAME}.partial").exists() or len(list(folder.glob("shards-*"))) > 2
@@ -132,18 +131,11 @@ def _last_step(folder: Path) -> int:
     return max((line["step"] for line in read_metrics(folder)), default=0)
 
 
-def _compare(fault: str, ranks: int, kills: int, in_save: int, *folders: Path) -> dict:
+def _compare(*folders: Path) -> dict:
     same = []
     for name in (FILE_NAME, BEST):
         ours, theirs = (load_checkpoint(folder / name).weights for folder in folders)
         same += [torch.equal(ours[key], theirs[key]) for key in theirs]
     untimed = {"train_seconds": None, "tokens_per_second": None}
     logs = [[line | untimed for line in read_metrics(folder)] for folder in folders]
-    return {
-        "fault": fault,
-        "ranks": ranks,
-        "kills": kills,
-        "kills_during_a_save": in_save,
-        "same_weights": all(same),
-        "same_metrics": logs[0] == logs[1],
-    }
+    return {"same_weights": all(same), "same_metrics": logs[0] == logs[1]}

@@ -12,13 +12,10 @@ from pathlib import Path
 
 import psutil
 
-from common.commands.launcher import ROOT as ROOT
-from common.commands.launcher import command as command
-from common.commands.launcher import last_words as last_words
-from common.commands.launcher import local_launch as local_launch
+from common.commands.launcher import ROOT, command, last_words, local_launch  # noqa: F401
 from common.formats.metrics import read_metrics, read_summary
 from common.support.errors import UserError
-from common.support.table import table as table
+from common.support.table import table
 
 ORIG = ROOT / "ch05_training_speed" / "00_orig.py"
 TUNED = ORIG.with_name("01_opt_single_gpu.py")
@@ -30,27 +27,19 @@ WARM_UP_STEPS = 1  # after a first pass that is not timed at all; it allocates A
 
 def run(words: Sequence[object], env: Mapping[str, str] | None = None) -> str:
     """The command's output. If it fails, a UserError with its last words."""
-    done = subprocess.run(
-        [str(word) for word in words],
-        env=os.environ | dict(env or {}),
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-    )
+    line, variables = [str(word) for word in words], os.environ | dict(env or {})
+    done = subprocess.run(line, env=variables, capture_output=True, errors="replace")
     if done.returncode:
         raise UserError(last_words(done.stderr, done.returncode))
     return done.stdout
 
 
 def kill_with_children(process: subprocess.Popen) -> None:
-    family = []
-    with suppress(psutil.Error):
-        if process.poll() is None:
-            family = psutil.Process(process.pid).children(recursive=True)
-    process.kill()
-    for member in family:
-        with suppress(psutil.Error):
-            member.kill()
+    if process.poll() is None:
+        parent = psutil.Process(process.pid)
+        for member in (parent, *parent.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
 
 
 def train(
@@ -102,6 +91,15 @@ class Timings:
 
     def speed_text(self) -> str:
         return "{:,.0f} ({:,.0f} to {:,.0f})".format(self.median, *self.spread)
+
+
+def median_and_range(values: Sequence[float], style: str) -> str:
+    median, low, high = statistics.median(values), min(values), max(values)
+    return f"{median:{style}}" + (f" ({low:{style}} to {high:{style}})" if low < high else "")
+
+
+def titled_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    return f"\n{title}\n\n{table(header, rows)}\n"
 
 
 def progress(text: str) -> None:

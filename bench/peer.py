@@ -7,11 +7,12 @@ So they do less in a step than 01, which also loads its batch, clips and logs.
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +27,7 @@ from common.formats.book_format import book_config
 from common.kernels.onednn import onednn_linear
 from common.measure.memory import peak_bytes
 from common.measure.timing import now
-from common.precision import choose_precision, detect_hardware
+from common.precision import Precision, choose_precision, detect_hardware
 from common.support.allocator import reuse_freed_memory
 from common.support.errors import clear_errors
 
@@ -64,6 +65,12 @@ def build_peer(name: str, cfg: ModelConfig) -> nn.Module:
     return GPT2LMHeadModel(config).train()
 
 
+def pretrained_peer(name: str, dtype: torch.dtype = torch.float32, **settings: bool) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **settings)
+
+
 def loss_function(model: nn.Module, job: Job) -> Callable[[Tensor, Tensor], Tensor]:
     forward = torch.compile(model) if job.mode in ("compiled", "pure-bf16") else model
 
@@ -74,8 +81,25 @@ def loss_function(model: nn.Module, job: Job) -> Callable[[Tensor, Tensor], Tens
     return torch.compile(loss) if job.mode == "tuned" else loss
 
 
-def prepare_peer(job: Job) -> tuple[Callable[[], None], float]:
-    """A function that takes a step, and the seconds of a first pass, in which it compiles."""
+def training_steps(
+    model: nn.Module, loss_of: Callable, batches: Iterable, precision: Precision
+) -> Iterator[None]:
+    """Each `next` takes a step. The batches come round again and again."""
+    learning = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(learning, lr=5e-4, weight_decay=0.1, fused=True)
+    scaler = torch.amp.GradScaler(learning[0].device.type, enabled=precision.loss_scaling)
+    for inputs, targets in cycle(batches):
+        with precision.autocast():
+            loss = loss_of(inputs, targets)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        yield
+
+
+def prepare_peer(job: Job) -> tuple[Iterator[None], float]:
+    """Its steps, and the seconds of a first one, in which it compiles."""
     if job.reuse_memory:
         reuse_freed_memory()
     device, cfg = torch.device(job.device), ModelConfig(**job.model)
@@ -87,38 +111,22 @@ def prepare_peer(job: Job) -> tuple[Callable[[], None], float]:
     for layer in model.modules() if job.onednn else ():
         if type(layer) is nn.Linear:
             vars(layer)["forward"] = partial(onednn_linear, layer)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4, weight_decay=0.1, fused=True)
-    scaler = torch.amp.GradScaler(device.type, enabled=precision.loss_scaling)
-    loss_of = loss_function(model, job)
     shape = (job.steps + 1, 2, job.batch_size, cfg.context_length)
-    batches = cycle(torch.randint(cfg.vocab_size, shape, device=device))
-
-    def backward(inputs: Tensor, targets: Tensor) -> None:
-        with precision.autocast():
-            loss = loss_of(inputs, targets)
-        scaler.scale(loss).backward()
-
-    def step() -> None:
-        backward(*next(batches))
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
-
-    start = now(device)
-    backward(*next(batches))
-    optimizer.zero_grad()
-    return step, now(device) - start
+    batches = torch.randint(cfg.vocab_size, shape, device=device)
+    steps, start = training_steps(model, loss_function(model, job), batches, precision), now(device)
+    next(steps)
+    return steps, now(device) - start
 
 
 def time_peer(job: Job) -> dict:
-    (step, warm_up), device, rates = prepare_peer(job), torch.device(job.device), []
+    (steps, warm_up), device, rates = prepare_peer(job), torch.device(job.device), []
     # As in 01, a GPU is waited for only now and then, so that it never runs out of work.
     per_reading = 1 if device.type == "cpu" else max(job.steps // 5, 1)
     tokens = per_reading * job.batch_size * job.model["context_length"]
     for _ in range(job.steps // per_reading):
         start = now(device)
         for _ in range(per_reading):
-            step()
+            next(steps)
         rates.append(tokens / (now(device) - start))
     return {
         "recent_tokens_per_second": rates,
@@ -129,12 +137,12 @@ def time_peer(job: Job) -> dict:
 
 def main() -> None:
     job = Job(**json.loads(sys.argv[1]))
-    if "--turns" not in sys.argv:
+    if "--turns" in sys.argv:
+        steps, first_step = prepare_peer(job)
+        for _ in turns(World(torch.device(job.device)), 0.0 if job.mode == "eager" else first_step):
+            next(steps)
+    else:
         print(json.dumps(time_peer(job)))
-        return
-    step, first_pass = prepare_peer(job)
-    for _ in turns(World(torch.device(job.device)), 0.0 if job.mode == "eager" else first_pass):
-        step()
 
 
 if __name__ == "__main__":

@@ -1,9 +1,8 @@
 """Time to a good model: how soon each recipe reaches the loss that 00 has after 400 steps."""
 
-import statistics
 from argparse import Namespace
 
-from .launch import ORIG, TUNED, progress, table, train
+from .launch import ORIG, TUNED, median_and_range, progress, titled_table, train
 
 BOOK = "the book's recipe"
 
@@ -39,11 +38,8 @@ def _arrival(summary: dict, target: float) -> dict | None:
     """A run stops at the first evaluation that meets the target. Nothing is interpolated."""
     if summary["val_loss"] > target:
         return None
-    return {
-        "seconds": summary["train_seconds"],
-        "tokens": summary["tokens"],
-        "precision": summary["precision"]["name"],
-    }
+    seconds, precision = summary["train_seconds"], summary["precision"]["name"]
+    return {"seconds": seconds, "tokens": summary["tokens"], "precision": precision}
 
 
 def _describe(targets: list[float], arrivals: dict[str, list]) -> str:
@@ -52,22 +48,11 @@ def _describe(targets: list[float], arrivals: dict[str, list]) -> str:
         if None in runs:
             rows.append((name, "", f"not reached on {runs.count(None)} seed(s)", "", ""))
             continue
-        pairs = zip(arrivals[BOOK], runs, strict=True)
-        rows.append(
-            (
-                name,
-                runs[0]["precision"],
-                _median_and_range([run["seconds"] for run in runs], ".1f"),
-                _median_and_range([run["tokens"] for run in runs], ",.0f"),
-                _median_and_range([book["seconds"] / run["seconds"] for book, run in pairs], ".1f"),
-            )
-        )
+        seconds = [run["seconds"] for run in runs]
+        gains = [book["seconds"] / own for book, own in zip(arrivals[BOOK], seconds, strict=True)]
+        tokens = median_and_range([run["tokens"] for run in runs], ",.0f")
+        cells = median_and_range(seconds, ".1f"), tokens, median_and_range(gains, ".1f")
+        rows.append((name, runs[0]["precision"], *cells))
     header = ("Recipe", "Precision", "Training seconds", "Tokens", "Times sooner")
     title = f"Target validation loss, by seed: {', '.join(f'{loss:.3f}' for loss in targets)}"
-    return f"\n{title}\n\n{table(header, rows)}"
-
-
-def _median_and_range(values: list[float], style: str) -> str:
-    median = f"{statistics.median(values):{style}}"
-    low, high = min(values), max(values)
-    return median if low == high else f"{median} ({low:{style}} to {high:{style}})"
+    return titled_table(title, header, rows)

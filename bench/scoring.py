@@ -8,33 +8,33 @@ import torch
 from common.commands.inference import open_model
 from common.distributed import World
 from common.measure.tasks import Example, Task, load_task, score_task
-from common.measure.timing import now
 from common.precision import Precision
 
-from .launch import table
+from .paired.outcome import against_transformers
+from .paired.turns import Call
+from .peer import pretrained_peer
 
 EXAMPLES = 60  # spread evenly over the file
 
 
 def compare_scoring(args: Namespace, precision: Precision, device: torch.device) -> dict:
-    from transformers import AutoModelForCausalLM
-
     model, tokenizer = open_model("gpt2", precision, device)
-    peer = AutoModelForCausalLM.from_pretrained("openai-community/gpt2").to(device).eval()
+    peer = pretrained_peer("openai-community/gpt2").to(device)
     examples = load_task(args.task, args.data and args.data[0], tokenizer).examples
-    task = Task(args.task, examples[:: max(len(examples) // EXAMPLES, 1)][:EXAMPLES])
-    rows, ratios = [], []
-    for index in range(args.rounds):
-        start = now(device)
-        ours = score_task(model, task, 1024, precision, World(device))["correct"]
-        middle = now(device)
+    examples = examples[:: max(len(examples) // EXAMPLES, 1)][:EXAMPLES]
+
+    def score_all() -> int:
+        task = Task(args.task, examples)
+        return score_task(model, task, 1024, precision, World(device))["correct"]
+
+    def score_each() -> int:
         with torch.no_grad(), precision.autocast():
-            theirs = sum(_is_right(peer, example, device) for example in task.examples)
-        ratios.append((now(device) - middle) / (middle - start))
-        rows.append((index + 1, f"{middle - start:.1f}", f"{ratios[-1]:.2f}x", ours, theirs))
-    header = ("Round", "Our seconds", "Times as fast", "Right", "Right, by transformers")
-    print(f"\n{args.task}, {len(task.examples)} examples\n\n{table(header, rows)}", flush=True)
-    return {"task": args.task, "speed": ratios}
+            return sum(_is_right(peer, example, device) for example in examples)
+
+    ours, theirs = Call(len(examples), score_all, device), Call(len(examples), score_each, device)
+    result = against_transformers(f"GPT-2 on {args.task}", "examples", ours, theirs, args.rounds)
+    print(f"Of {len(examples)}, we get {ours.result} right, and transformers {theirs.result}.")
+    return result | {"task": args.task, "speed": result["by_round"]}
 
 
 def _is_right(peer: Any, example: Example, device: torch.device) -> bool:

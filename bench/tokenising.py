@@ -48,16 +48,11 @@ def measure_tokenising(megabytes: Sequence[int], data: Sequence[str] | None) -> 
         plain_seconds = plain["first"]["seconds"] - plain["built_in"]["seconds"]
         for kind, result in (("text", plain), ("Parquet", parquet)):
             idle, first, again = result.values()
-            rows.append(
-                (
-                    f"{size:,} MB of {kind}",
-                    f"{first['tokens']:,}",
-                    f"{first['seconds']:.1f} s",
-                    f"{plain_seconds / (first['seconds'] - idle['seconds']):.0%}",
-                    f"{(first['peak_bytes'] - idle['peak_bytes']) / 1e6:.0f} MB",
-                    f"{again['seconds'] - idle['seconds']:+.2f} s",
-                )
-            )
+            rate = plain_seconds / (first["seconds"] - idle["seconds"])
+            times = f"{first['seconds']:.1f} s", f"{rate:.0%}"
+            memory = f"{(first['peak_bytes'] - idle['peak_bytes']) / 1e6:.0f} MB"
+            cached = f"{again['seconds'] - idle['seconds']:+.2f} s"
+            rows.append((f"{size:,} MB of {kind}", f"{first['tokens']:,}", *times, memory, cached))
     header = ("Data", "Tokens", "First start", "Of text's rate", "Memory above idle")
     print(f"\n{table((*header, 'Cached start, extra'), rows)}", flush=True)
     if results and sys.platform != "win32":  # there the shards would really take 20 GB
@@ -115,11 +110,8 @@ def _write_parquet(path: Path, texts: Iterator[str]) -> None:
 
 def _load(cache: str, *paths: Path) -> dict:
     start, peak = time.perf_counter(), 0
-    child = psutil.Popen(
-        [sys.executable, "-c", LOAD, ROOT, *paths],
-        env=environ | {"GPTSPEED_CACHE": cache},
-        stdout=subprocess.PIPE,
-    )
+    words = [sys.executable, "-c", LOAD, str(ROOT), *map(str, paths)]
+    child = psutil.Popen(words, env=environ | {"GPTSPEED_CACHE": cache}, stdout=subprocess.PIPE)
     while child.poll() is None:
         with suppress(psutil.Error):
             peak = max(peak, child.memory_info().rss)

@@ -20,11 +20,7 @@ MORE_PARTS = ("race", "scoring", "sharding", "finetuning", "answers", "answering
 def build_parser() -> Parser:
     parser = Parser(__doc__)
     add = parser.add_argument_group("general").add_argument
-    add(
-        "--quick",
-        action="store_true",
-        help="time 124m beside two peers, and write a table to send us",
-    )
+    add("--quick", action="store_true", help="time 124m beside two peers, for a table to send us")
     add(
         "--parts",
         nargs="+",
@@ -40,77 +36,32 @@ def build_parser() -> Parser:
         help="the text (default: the built-in one), or for finetuning, answers and answering "
         "the records (default: chapter 7's), or for spam the folder of chapter 6's files",
     )
-    add(
-        "--out",
-        type=Path,
-        metavar="FILE",
-        help="the file for the JSON (default: a new file under runs/)",
-    )
-    add = parser.add_argument_group("throughput and finetuning").add_argument
-    add("--preset", nargs="+", choices=PRESETS, help="model sizes (default: small 124m)")
-    add("--dropout", nargs="+", type=non_negative, help="dropout rates (default: 0 0.1)")
-    add(
-        "--batch-size",
-        type=whole(1),
-        help="sequences in a step (default: 8, but 1 from 124m up if there is no GPU)",
-    )
-    add(
-        "--steps",
-        type=whole(2),
-        help="the steps in one turn (default: as many as fill 0.1 s). For finetuning, the steps "
-        "in an epoch (default: 20)",
-    )
+    add("--out", type=Path, metavar="FILE", help="for the JSON (default: a new file under runs/)")
     add(
         "--rounds",
         type=whole(1),
         help="rounds of two turns for each side (default: until the ratio is known to within 5%%). "
-        "For finetuning these are epochs (default: 1), and for sampling, scoring and sharding "
-        "whole runs (default: 6)",
+        "For finetuning these are epochs (default: 1), and for sharding whole runs (default: 6)",
     )
-    add(
-        "--seconds",
-        type=positive,
-        help="the time limit for the turns against one peer (default: 180; with --quick, 30)",
-    )
-    add(
-        "--peers",
-        nargs="+",
-        metavar="WORDS",
-        help="run only the peers whose names have these words (default: all)",
-    )
+    add = parser.add_argument_group("throughput and finetuning").add_argument
+    add("--preset", nargs="+", choices=PRESETS, help="model sizes (default: small 124m)")
+    add("--dropout", nargs="+", type=non_negative, help="dropout rates (default: 0 0.1)")
+    add("--batch-size", type=whole(1), help="sequences (default: 8, but on a CPU 1 from 124m up)")
+    add("--steps", type=whole(2), help="in a turn (default: 0.1 s of them) or an epoch (20)")
+    add("--seconds", type=positive, help="the most for each peer (default: 180; --quick: 30)")
+    add("--peers", nargs="+", metavar="WORDS", help="only the peers whose names have these words")
     add("--no-onednn", action="store_true", help="keep everyone to torch's default fp32 matmuls")
     add = parser.add_argument_group("race and scoring").add_argument
-    add(
-        "--budgets",
-        nargs="+",
-        type=positive,
-        default=[0.1, 1.0, 3.0],
-        help="the times allowed, as multiples of what nanoGPT's CPU recipe takes here",
-    )
-    add(
-        "--task",
-        choices=("lambada", "hellaswag"),
-        default="lambada",
-        help="the task whose examples are in --data",
-    )
+    budgets = "the times allowed, as multiples of what nanoGPT's CPU recipe takes here"
+    add("--budgets", nargs="+", type=positive, default=[0.1, 1.0, 3.0], help=budgets)
+    add("--task", choices=("lambada", "hellaswag"), default="lambada", help="the task in --data")
     add = parser.add_argument_group("quality, answers and spam").add_argument
     add("--seeds", type=whole(1), default=3, help="the number of runs of each recipe")
     add("--book-steps", type=whole(1), default=400, help="the steps of 00 that set the target")
-    add(
-        "--book-lr",
-        nargs="*",
-        type=positive,
-        default=[6e-3],
-        help="other learning rates to try for 00",
-    )
+    add("--book-lr", nargs="*", type=positive, default=[6e-3], help="other rates to try for 00")
     add = parser.add_argument_group("tokenising and faults").add_argument
     add("--megabytes", nargs="+", type=whole(1), default=[100, 1000], help="corpus sizes")
-    add(
-        "--kills",
-        type=whole(2),
-        default=50,
-        help="how often to kill a run: half on one rank, and half on two",
-    )
+    add("--kills", type=whole(2), default=50, help="half of them on one rank, and half on two")
     add_device_options(parser)
     return parser
 
@@ -118,32 +69,17 @@ def build_parser() -> Parser:
 def main() -> None:
     args = build_parser().parse_args()
     parts = args.parts or PARTS[: 1 if args.quick else 3 if args.data else 2]
-    as_given = Namespace(**vars(args))
-    args.preset = args.preset or (["124m"] if args.quick else ["small", "124m"])
-    args.dropout = args.dropout or ([0.0] if args.quick else [0.0, 0.1])
-    args.seconds = args.seconds or (30 if args.quick else None)
-    # Some parts repeat whole runs, and do not go on until a ratio is known.
-    repeated = Namespace(**vars(args) | {"rounds": args.rounds or (1 if args.quick else 6)})
+    presets = args.preset or (["124m"] if args.quick else ["small", "124m"])
+    dropouts = args.dropout or ([0.0] if args.quick else [0.0, 0.1])
+    # In some parts a turn is a whole job, so --quick takes one round of those.
+    jobs = Namespace(**vars(args) | {"rounds": args.rounds or (1 if args.quick else None)})
     out = args.out or Path("runs", time.strftime("%Y%m%d-%H%M%S-benchmark.json"))
     out.parent.mkdir(parents=True, exist_ok=True)
 
     # torch loads only now, so that --help and a wrong flag answer at once.
-    from bench import (
-        card,
-        curves,
-        faults,
-        quality,
-        race,
-        sampling,
-        scoring,
-        sharding,
-        throughput,
-        tokenising,
-    )
-    from bench.finetuning.answering import compare_answering
-    from bench.finetuning.answers import judge_answers
-    from bench.finetuning.spam import classify_spam
-    from bench.finetuning.speed import compare_finetuning
+    from bench import card, curves, faults, quality, race, sampling, scoring, sharding, throughput
+    from bench.finetuning import answering, answers, speed
+    from bench.tokenising import measure_tokenising
     from common.display.report import versions
     from common.precision import choose_precision, detect_hardware, select_device
 
@@ -155,28 +91,28 @@ def main() -> None:
     if args.no_onednn:  # torch gives a CPU's bf16 matmuls to oneDNN
         chosen = precision
     precision.apply()
-    if {"throughput", "sampling", "scoring"} & set(parts):
+    if {"throughput", "sampling", "scoring", "answering"} & set(parts):
         throughput.require_peers()
         print(precision.describe(), flush=True)
     measurements = {
         "throughput": lambda: [
             throughput.compare(preset, dropout, args, each, device)
             for each in dict.fromkeys((precision, chosen))
-            for dropout in args.dropout
-            for preset in args.preset
+            for dropout in dropouts
+            for preset in presets
         ],
-        "sampling": lambda: sampling.compare_sampling(repeated.rounds, precision, device),
+        "sampling": lambda: sampling.compare_sampling(jobs.rounds, precision, device),
         "quality": lambda: quality.time_to_quality(args),
         "precisions": lambda: curves.compare_precisions(args, out.with_suffix(".png")),
-        "tokenising": lambda: tokenising.measure_tokenising(args.megabytes, args.data),
+        "tokenising": lambda: measure_tokenising(args.megabytes, args.data),
         "race": lambda: race.race(args, device),
-        "scoring": lambda: scoring.compare_scoring(repeated, precision, device),
-        "sharding": lambda: sharding.compare_sharding(repeated, device),
-        "finetuning": lambda: compare_finetuning(args, device),
-        "answers": lambda: judge_answers(args),
-        "answering": lambda: compare_answering(args, precision, device),
-        "spam": lambda: classify_spam(args),
-        "card": lambda: card.measure_card(as_given, chosen, device, out),
+        "scoring": lambda: scoring.compare_scoring(jobs, precision, device),
+        "sharding": lambda: sharding.compare_sharding(jobs, device),
+        "finetuning": lambda: speed.compare_finetuning(args, device),
+        "answers": lambda: answers.judge_answers(args),
+        "answering": lambda: answering.compare_answering(jobs, precision, device),
+        "spam": lambda: answers.classify_spam(args),
+        "card": lambda: card.measure_card(args, chosen, device, out),
         "faults": lambda: faults.fault_runs(args.kills),
     }
     results: dict = {"versions": versions(), "hardware": vars(precision.hardware)}

@@ -1,45 +1,76 @@
-"""How well a model that 01 has tuned with its default settings answers the test records."""
+"""How well 01, with LoRA and its defaults, learns chapter 7's answers and chapter 6's labels."""
 
+import csv
+import sys
 import tempfile
 from argparse import Namespace
+from contextlib import redirect_stdout
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from common.formats.metrics import read_summary
+import gptspeed
+from common.support.errors import UserError
 
-from ..launch import TUNED, command, progress, run, table
-from .records import MODEL, WITH_LORA, record_flags, split_records
+from ..launch import progress, titled_table
+from .records import BATCH_SIZE, MODEL, RANK, split_records
 
 NEW_TOKENS = 128
 
 
 def judge_answers(args: Namespace) -> dict:
-    import gptspeed
-
     train, test, validation = split_records(args.data)
-    runs = []
+    runs = _tune_and_judge(args, train, test, validation, batch_size=BATCH_SIZE)
+    columns = {"exact": "Exact answers", "chrf": "chrF", "val_loss": "Validation loss"}
+    title = f"greedy answers to {len(test)} test records"
+    return {"test_records": len(test)} | _by_seed(title, runs, columns)
+
+
+def classify_spam(args: Namespace) -> dict:
+    files = (Path(*args.data or ["."], f"{name}.csv") for name in ("train", "test", "validation"))
+    train, test, validation = map(_messages, files)
+    seen = {record["instruction"] for record in train}
+    unseen = [n for n, record in enumerate(test) if record["instruction"] not in seen]
+    runs = _tune_and_judge(args, train, test, validation)
+    for run in runs:
+        run["exact_unseen"] = sum(run["answers"][n] == test[n]["output"] for n in unseen)
+    columns = {"exact": f"Right, of {len(test)}", "exact_unseen": f"Of the {len(unseen)} unseen"}
+    counts = {"messages": len(test), "unseen": len(unseen)}
+    return counts | _by_seed("the labels of the test messages", runs, columns)
+
+
+def _messages(path: Path) -> list[dict]:
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            rows = [(r["Text"], r["Label"].strip()) for r in csv.DictReader(file, restval="")]
+    except (OSError, KeyError, UnicodeError):
+        raise UserError(
+            f"This part needs {path} as chapter 6's notebook writes it, with a Text and a Label. "
+            "Give the folder of train.csv, validation.csv and test.csv as --data."
+        ) from None
+    usable = (row for row in rows if all(map(str.strip, row)))
+    return [{"instruction": text, "output": label} for text, label in usable]
+
+
+def _tune_and_judge(args: Namespace, train: list, test: list, valid: list, **flags: Any) -> list:
+    flags |= {"init_from": MODEL, "lora": RANK, "instructions": train, "val_data": valid}
+    runs, where = [], {"device": args.device, "precision": args.precision}
     for seed in range(1, args.seeds + 1):
-        with tempfile.TemporaryDirectory() as folder:
-            progress(f"seed {seed}/{args.seeds}: training on {len(train)} records")
-            out, flags = Path(folder, "run"), record_flags(Path(folder), train, validation)
-            flags += ["--device", args.device, "--precision", args.precision, "--seed", seed]
-            run([*command(TUNED), *WITH_LORA, *flags, "--out", out])
-            progress(f"seed {seed}/{args.seeds}: answering {len(test)} records")
-            model: Any = gptspeed.load(out, device=args.device, precision=args.precision)
-            result = model.judge(test, NEW_TOKENS)
-            summary = read_summary(out)
-        result |= {k: summary[k] for k in ("val_loss", "train_seconds")}
-        progress("  {exact} exact answers, and a chrF of {chrf:.1f}".format(**result))
-        runs.append({"seed": seed, **result})
-    formats = {"exact": "g", "chrf": ".1f", "val_loss": ".3f", "train_seconds": ".0f"}
-    medians = {key: median(each[key] for each in runs) for key in formats}
+        progress(f"seed {seed}/{args.seeds}")
+        with tempfile.TemporaryDirectory() as out, redirect_stdout(sys.stderr):
+            summary = gptspeed.train(seed=seed, out=out, **where, **flags).summary
+            scores = gptspeed.load(out, **where).judge(test, NEW_TOKENS)
+        scores |= {key: summary[key] for key in ("val_loss", "train_seconds")}
+        runs.append({"seed": seed} | scores)
+    return runs
+
+
+def _by_seed(title: str, runs: list[dict], columns: dict[str, str]) -> dict:
+    columns = columns | {"train_seconds": "Training, s"}
+    medians = {key: median(run[key] for run in runs) for key in columns}
     rows = [
-        (each["seed"], *(format(each[key], form) for key, form in formats.items()))
-        for each in (*runs, medians | {"seed": "median"})
+        (run.get("seed", "median"), *(f"{run[key]:.4g}" for key in columns))
+        for run in (*runs, medians)
     ]
-    print(f"\n{MODEL} with LoRA: greedy answers to {len(test)} test records\n")
-    print(
-        table(("Seed", "Exact answers", "chrF", "Validation loss", "Training, s"), rows), flush=True
-    )
-    return {"test_records": len(test), "runs": runs, "median": medians}
+    print(titled_table(f"{MODEL} with LoRA: {title}", ("Seed", *columns.values()), rows))
+    return {"runs": runs, "median": medians}

@@ -1,12 +1,12 @@
 """Fine-tune with a peer, in turns. speed.py starts it.
 
-python bench/finetuning/peer.py trl|peft|book RECORDS.json DEVICE PRECISION --out FOLDER
+python bench/finetuning/peer.py trl|peft|book MODEL RECORDS.json DEVICE PRECISION --out FOLDER
 """
 
 import json
 import sys
 from functools import partial
-from itertools import cycle, islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -18,26 +18,33 @@ from torch.utils.data import DataLoader
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-from bench.finetuning.records import BATCH_SIZE, MODEL, RANK, user_turn
+from bench.finetuning.records import BATCH_SIZE, RANK, user_turn
 from bench.paired.contestant import turns
-from common.config import PRESETS, ModelConfig
+from bench.peer import pretrained_peer, training_steps
+from common.config import ModelConfig
 from common.distributed import World
 from common.formats.book_format import book_config
-from common.precision import choose_precision, detect_hardware
+from common.precision import Precision, choose_precision, detect_hardware
 from common.support.errors import clear_errors
 from common.text.tokenizer import load_tokenizer
 
 WARM_UP_STEPS = 2  # off the clock. The timed steps then start an epoch afresh.
+ADAPTERS = {"task_type": "CAUSAL_LM", "r": RANK, "lora_alpha": RANK, "target_modules": "all-linear"}
 
 
-def tune_with_trl(records: list[dict], device: torch.device, precision: str, out: str) -> None:
+def as_pair(record: dict) -> dict[str, str]:
+    prompt = f"User: {user_turn(record)}\nAssistant:"
+    return {"prompt": prompt, "completion": f" {record['output']}"}
+
+
+def tune_with_trl(name: str, records: list[dict], world: World, precision: Precision) -> None:
     """TRL's trainer with PEFT's adapters, and every setting that is known to make it faster."""
     from datasets import Dataset
     from peft import LoraConfig
-    from transformers import AutoModelForCausalLM, TrainerCallback
+    from transformers import TrainerCallback
     from trl import SFTConfig, SFTTrainer
 
-    my_turns = turns(World(device))
+    my_turns = turns(world)
 
     class TakeTurns(TrainerCallback):
         def on_step_end(self, *args: Any, **named: Any) -> None:
@@ -45,17 +52,10 @@ def tune_with_trl(records: list[dict], device: torch.device, precision: str, out
 
         on_train_begin = on_step_end
 
-    # Frozen weights take no updates, so in bf16 they can stay in bf16, and need no cast each step.
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, use_cache=False)
-    pairs = [
-        {"prompt": f"User: {user_turn(record)}\nAssistant:", "completion": f" {record['output']}"}
-        for record in records  # TRL adds the end token
-    ]
     settings = SFTConfig(
-        output_dir=out,
-        use_cpu=device.type == "cpu",
-        bf16=precision == "bf16",
+        output_dir=sys.argv[-1],
+        use_cpu=world.device.type == "cpu",
+        bf16=precision.name == "bf16",
         per_device_train_batch_size=BATCH_SIZE,
         gradient_checkpointing=False,
         train_sampling_strategy="group_by_length",
@@ -64,72 +64,55 @@ def tune_with_trl(records: list[dict], device: torch.device, precision: str, out
         learning_rate=1e-3,
         lr_scheduler_type="constant",
         max_steps=WARM_UP_STEPS,
-        dataloader_pin_memory=device.type == "cuda",
+        dataloader_pin_memory=world.device.type == "cuda",
         logging_strategy="no",
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
     )
-    adapters = LoraConfig(
-        task_type="CAUSAL_LM", r=RANK, lora_alpha=RANK, lora_dropout=0, target_modules="all-linear"
-    )
-    trainer = SFTTrainer(
-        model, settings, train_dataset=Dataset.from_list(pairs), peft_config=adapters
-    )
+    # Frozen weights take no updates, so in bf16 they can stay in bf16, and need no cast each step.
+    model = pretrained_peer(name, precision.dtype, use_cache=False)
+    pairs = Dataset.from_list([as_pair(record) for record in records])  # TRL adds the end token
+    trainer = SFTTrainer(model, settings, train_dataset=pairs, peft_config=LoraConfig(**ADAPTERS))
     trainer.train()
     trainer.args.max_steps = 100_000
     trainer.add_callback(TakeTurns())
     trainer.train()
 
 
-def tune_with_peft(records: list[dict], device: torch.device, name: str, folder: Path) -> None:
+def tune_with_peft(name: str, records: list[dict], world: World, precision: Precision) -> None:
     """A bare loop, so no trainer's chores. Its batches wait on the device, sorted by length, and
     are padded on the right to a multiple of 8. That needs no mask, and makes few shapes."""
     from peft import LoraConfig, get_peft_model
-    from transformers import AutoModelForCausalLM
 
-    precision = choose_precision(detect_hardware(device), name)
-    base = AutoModelForCausalLM.from_pretrained(folder, dtype=precision.dtype, use_cache=False)
-    adapters = LoraConfig(r=RANK, lora_alpha=RANK, target_modules="all-linear")
-    model, tokenizer = (
-        get_peft_model(base, adapters).to(device).train(),
-        load_tokenizer(str(folder)),
-    )
-    learning = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(learning, 1e-3, fused=True)
-    scaler = torch.amp.GradScaler(device.type, enabled=precision.loss_scaling)
-    rows = []  # each (tokens, 2): the inputs, and the labels
+    base, tokenizer = pretrained_peer(name, precision.dtype, use_cache=False), load_tokenizer(name)
+    model = get_peft_model(base, LoraConfig(**ADAPTERS)).to(world.device).train()
+    rows, batches = [], []  # A row is (tokens, 2): the inputs, and the labels.
     for record in records:
-        prompt = tokenizer.encode(f"User: {user_turn(record)}\nAssistant:").tolist()
-        answer = [*tokenizer.encode(f" {record['output']}").tolist(), base.config.eos_token_id]
+        prompt, answer = (tokenizer.encode(text).tolist() for text in as_pair(record).values())
+        answer.append(base.config.eos_token_id)
         rows.append(torch.tensor([prompt + answer, [-100] * len(prompt) + answer]).T)
     rows.sort(key=len)
-    parts = (rows[first : first + BATCH_SIZE] for first in range(0, len(rows), BATCH_SIZE))
-    padded = (pad_sequence(part, True, -100).permute(2, 0, 1) for part in parts)
-    pairs = (F.pad(pair, (0, -pair.shape[2] % 8), value=-100).to(device) for pair in padded)
-    batches = cycle([(inputs.clamp(min=0), labels) for inputs, labels in pairs])
-    for _, (inputs, labels) in zip(turns(World(device)), batches, strict=False):
-        with precision.autocast():
-            loss = model(input_ids=inputs, labels=labels).loss
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
+    for first in range(0, len(rows), BATCH_SIZE):
+        pair = pad_sequence(rows[first : first + BATCH_SIZE], True, -100).permute(2, 0, 1)
+        inputs, labels = F.pad(pair, (0, -pair.shape[2] % 8), value=-100).to(world.device)
+        batches.append((inputs.clamp(min=0), labels))
+    steps = training_steps(model, lambda x, y: model(x, labels=y).loss, batches, precision)
+    for _ in turns(world):
+        next(steps)
 
 
-def tune_as_the_book(records: list[dict], device: torch.device) -> None:
-    """Chapter 7's model, batches and optimizer, without its evaluations. Random weights take as
-    long as GPT-2's."""
+def tune_as_the_book(name: str, records: list[dict], world: World, precision: Precision) -> None:
+    """Chapter 7's loop, without its evaluations. Random weights take as long as GPT-2's."""
     from llms_from_scratch.ch04 import GPTModel
     from llms_from_scratch.ch05 import calc_loss_batch
     from llms_from_scratch.ch07 import InstructionDataset, custom_collate_fn
 
-    size, gpt2 = PRESETS["124m"], load_tokenizer("gpt2")
-    shape = size.context_length, size.emb_dim, size.n_heads, size.n_layers
-    model = GPTModel(book_config(ModelConfig(gpt2.vocab_size, *shape, qkv_bias=True))).to(device)
+    gpt2, device = load_tokenizer(name), world.device
+    model = GPTModel(book_config(ModelConfig(50257, 1024, 768, 12, 12, qkv_bias=True))).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, weight_decay=0.1)
     texts = InstructionDataset(records, SimpleNamespace(encode=lambda t: gpt2.encode(t).tolist()))
-    collate = partial(custom_collate_fn, allowed_max_length=size.context_length, device=device)
+    collate = partial(custom_collate_fn, allowed_max_length=1024, device=device)
     loader = DataLoader(texts, BATCH_SIZE, shuffle=True, drop_last=True, collate_fn=collate)
 
     def step(batch: tuple) -> None:
@@ -139,24 +122,17 @@ def tune_as_the_book(records: list[dict], device: torch.device) -> None:
 
     for batch in islice(loader, WARM_UP_STEPS):
         step(batch)
-    my_turns = turns(World(device))
-    next(my_turns)
-    while True:
-        for batch in loader:
-            step(batch)
-            next(my_turns)
+    batches = chain.from_iterable(repeat(loader))  # epoch after epoch
+    for _ in turns(world):
+        step(next(batches))
 
 
 def main() -> None:
-    peer, file, device, precision, _, out = sys.argv[1:]
-    records = json.loads(Path(file).read_bytes())
+    peer, model, file, device, precision_name = sys.argv[1:6]
+    tune = {"trl": tune_with_trl, "peft": tune_with_peft, "book": tune_as_the_book}[peer]
+    precision = choose_precision(detect_hardware(torch.device(device)), precision_name)
     torch.manual_seed(0)
-    if peer == "trl":
-        tune_with_trl(records, torch.device(device), precision, out)
-    elif peer == "peft":
-        tune_with_peft(records, torch.device(device), precision, Path(file).with_name("model"))
-    else:
-        tune_as_the_book(records, torch.device(device))
+    tune(model, json.loads(Path(file).read_bytes()), World(torch.device(device)), precision)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,24 @@
 """What the fine-tuning benchmarks share: chapter 7's records, and the job that is run on them."""
 
 import json
+import random
+import shutil
+import string
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 
 from common.support.errors import UserError
-from common.support.storage import write_text
 from common.text.download import download
+
+from ..throughput import stand_in_tokenizer
 
 BOOK_RECORDS = (
     "https://raw.githubusercontent.com/rasbt/LLMs-from-scratch/main/"
     "ch07/01_main-chapter-code/instruction-data.json"
 )
 MODEL, RANK, BATCH_SIZE = "HuggingFaceTB/SmolLM2-135M", 16, 8
-WITH_LORA = ("--init-from", MODEL, "--lora", RANK)
+SHAPE: dict = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}  # MODEL's
+SHAPE |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
 
 
 def split_records(data: Sequence[str] | None) -> tuple[list[dict], list[dict], list[dict]]:
@@ -22,10 +26,9 @@ def split_records(data: Sequence[str] | None) -> tuple[list[dict], list[dict], l
     source, *others = data or [BOOK_RECORDS]
     path = download(source) if source.startswith(("http://", "https://")) else Path(source)
     try:
-        found = json.loads(path.read_bytes())
         records = [
             {"instruction": r["instruction"], "input": r.get("input") or "", "output": r["output"]}
-            for r in found
+            for r in json.loads(path.read_bytes())
         ]
     except (ValueError, TypeError, KeyError):
         records = []
@@ -38,18 +41,26 @@ def split_records(data: Sequence[str] | None) -> tuple[list[dict], list[dict], l
     return records[:train], records[train : train + test], records[train + test :]
 
 
-def record_flags(folder: Path, train: list[dict], validation: list[dict]) -> list[object]:
-    """Write the records into this folder, and return the flags with which 01 reads them."""
-    write_text(folder / "train.json", json.dumps(train))
-    write_text(folder / "validation.json", json.dumps(validation))
-    files = ["--instructions", folder / "train.json", "--val-data", folder / "validation.json"]
-    return [*files, "--batch-size", BATCH_SIZE]
-
-
 def user_turn(record: dict) -> str:
     return record["instruction"] + (f"\n\n{record['input']}" if record["input"] else "")
 
 
-def require(*packages: str) -> None:
-    if missing := " ".join(name for name in packages if not find_spec(name)):
-        raise UserError(f"This part of the benchmark needs more packages: pip install {missing}")
+def random_model(folder: Path, n_layers: int) -> Path:
+    """Stands in for MODEL with no download. Random weights make no step faster."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    shutil.copytree(stand_in_tokenizer(SHAPE["vocab_size"]), folder)
+    config = LlamaConfig(**SHAPE, num_hidden_layers=n_layers, bos_token_id=256, eos_token_id=256)
+    LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
+    return folder
+
+
+def random_records(count: int) -> list[dict]:
+    """About as long as chapter 7's."""
+    rng = random.Random(0)
+
+    def text(tokens: int) -> str:  # The stand-in tokenizer takes about two letters for a token.
+        letters = round(2 * tokens * rng.lognormvariate(0, 0.5))
+        return "".join(rng.choices(string.ascii_lowercase, k=letters))
+
+    return [{"instruction": text(14), "input": "", "output": text(10)} for _ in range(count)]

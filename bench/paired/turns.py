@@ -1,37 +1,43 @@
 """Time two programs against each other on a machine whose speed drifts.
 
-Whole runs, one after the other, can differ by a third for no reason of their own. So each program
-stays alive in a process of its own, and they take short turns. Neighbouring turns meet nearly the
-same machine, and the ratio of their speeds leaves the drift out. contestant.py is the other end.
+Whole runs, one after the other, can differ by a third for no reason of their own. So both programs
+stay alive, and take short turns. Neighbouring turns meet nearly the same machine, and the ratio of
+their speeds leaves the drift out.
 """
 
 import json
-import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from subprocess import PIPE, Popen
+from typing import Any
+
+import torch
 
 from common.formats.metrics import read_metrics
 from common.measure.ratio import RESOLUTION, Ratio, paired_ratio
+from common.measure.timing import now
 from common.support.errors import UserError
 
-from ..launch import ROOT, TIMING_ONLY, Timings, command, kill_with_children, last_words
-from .contestant import REPLY
+from ..launch import TIMING_ONLY, Timings, command, kill_with_children, last_words
+from .contestant import REPLY, wait_until_idle
 
 AIM = 0.03  # While time is plentiful we go on to this narrower interval, so that two runs agree.
 FEWEST_PAIRS = 12  # With fewer, a few turns that agree by luck could end the measurement.
 FEWEST_PAIRS_AT_THE_CAP = 6
-TURN_SECONDS = 0.1
-ENDLESS = ("--steps", "100000")  # No measurement takes so many.
+TURN_SECONDS, MOST_SECONDS = 0.1, 180
 
 
+@dataclass
 class Player:
-    """Anything that can take a turn. `work` is what a step gets done, such as its tokens."""
+    """Anything that can take a turn."""
 
-    def __init__(self, work: float) -> None:
-        self.work, self.steps, self.timings = work, 1, Timings()
+    work: float  # what a step gets done, such as its tokens
+    steps: int = field(default=1, init=False)  # in a turn
+    timings: Timings = field(default_factory=Timings, init=False)
 
     def run(self, steps: int) -> float:
         """Take so many steps, and return their seconds."""
@@ -49,76 +55,81 @@ class Player:
         return self.steps * self.work / self.run(self.steps)
 
 
-class Contestant(Player):
-    """A process that has set itself up once, and takes steps when it is told to."""
+@dataclass
+class Call(Player):
+    """A function of this process. Each step calls it once."""
 
-    def __init__(self, process: subprocess.Popen, folder: Path, work: float) -> None:
-        super().__init__(work)
-        self.process, self.folder, self.is_ready = process, folder, False
-
-    def wait_until_ready(self) -> None:
-        if not self.is_ready:
-            self.timings.compile_seconds, self.is_ready = self._reply()["compile_seconds"], True
+    function: Callable[[], Any]
+    device: torch.device
+    result: Any = None  # of the latest call
 
     def run(self, steps: int) -> float:
-        return self._ask({"steps": steps})["seconds"]
+        start = now(self.device)
+        for _ in range(steps):
+            self.result = self.function()
+        seconds = now(self.device) - start
+        wait_until_idle()
+        return seconds
+
+
+@dataclass
+class Contestant(Player):
+    """A process that takes steps when it is told to. contestant.py is its end of the pipes."""
+
+    process: Popen
+    folder: Path
+
+    def run(self, steps: int) -> float:
+        return self._ask(steps=steps)["seconds"]
 
     def count(self, as_if_compiled: bool = False) -> dict:
         """Take one step, and return its FLOPs, bytes and kernels. Only our scripts can."""
-        return self._ask({"steps": 1, "count": True, "as_if_compiled": as_if_compiled})["counts"]
+        return self._ask(steps=1, count=True, as_if_compiled=as_if_compiled)["counts"]
 
     def losses(self) -> list[float]:
         lines = read_metrics(self.folder / "run")
         return [line["train_loss"] for line in lines if "train_loss" in line]
 
-    def _ask(self, order: dict) -> dict:
-        self.wait_until_ready()
-        assert self.process.stdin
+    def _ask(self, **order: int) -> dict:
         with suppress(OSError):  # If it has died, the missing reply will say why.
-            self.process.stdin.write(json.dumps(order).encode() + b"\n")
-            self.process.stdin.flush()
-        return self._reply()
-
-    def _reply(self) -> dict:
+            print(json.dumps(order), file=self.process.stdin, flush=True)
         for line in self.process.stdout or ():
-            if line.startswith(REPLY.encode()):
-                reply = json.loads(line[len(REPLY) :])
+            if line.startswith(REPLY):
+                reply = json.loads(line.removeprefix(REPLY))
                 self.timings.peak_memory_bytes = reply["peak_memory_bytes"]
+                self.timings.compile_seconds = reply["compile_seconds"]
                 return reply
         status = self.process.wait()
         raise UserError(last_words((self.folder / "errors").read_text("utf-8", "replace"), status))
 
 
 @contextmanager
-def started(words: Sequence[object], work: float, out_flag: bool = False) -> Iterator[Contestant]:
-    """Start a contestant, and end it and its children whatever happens. If this process is killed
-    outright, the contestant finds its pipe closed and leaves by itself."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
-        folder, pipe = Path(name), subprocess.PIPE
-        words = [*words, "--out", folder / "run"] if out_flag else words
-        with (folder / "errors").open("wb") as errors:
-            process = subprocess.Popen([*map(str, words)], stdin=pipe, stdout=pipe, stderr=errors)
+def started(words: Sequence[object], work: float) -> Iterator[Contestant]:
+    """Start a contestant with an --out of its own, and end it and its children whatever happens.
+    If this process is killed outright, the contestant finds its pipe closed and leaves."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        line = [str(word) for word in (*words, "--out", Path(folder, "run"))]
+        with Path(folder, "errors").open("wb") as errors:
+            process = Popen(line, stdin=PIPE, stdout=PIPE, stderr=errors, errors="replace")
         try:
-            yield Contestant(process, folder, work)
+            yield Contestant(work, process, Path(folder))
         finally:
             kill_with_children(process)
             process.communicate()
 
 
-@contextmanager
 def started_script(
     script: Path, flags: Sequence[object], work: float, ranks: int = 1
-) -> Iterator[Contestant]:
-    """One of the chapter's scripts as a contestant. A `--steps` among the flags overrules ours."""
-    driver = command(ROOT / "bench" / "paired" / "script_in_turns.py", ranks)
-    with started([*driver, script.stem, *TIMING_ONLY, *ENDLESS, *flags], work, True) as contestant:
-        yield contestant
+) -> AbstractContextManager[Contestant]:
+    """One of the chapter's scripts. It never runs out of steps, unless the flags have `--steps`."""
+    driver = command(Path(__file__).resolve().with_name("contestant.py"), ranks)
+    return started([*driver, script.stem, *TIMING_ONLY, "--steps", 100_000, *flags], work)
 
 
 def take_turns(
     ours: Player,
     theirs: Player,
-    seconds: float,
+    seconds: float = MOST_SECONDS,
     rounds: int | None = None,
     others: Sequence[Player] = (),
 ) -> Ratio:
@@ -148,8 +159,5 @@ def is_enough(ratio: Ratio, share_of_time_used: float) -> bool:
 def unresolved_note(names: Sequence[str], seconds: float, rounds: int | None) -> list[str]:
     limit = f"--rounds {rounds} was over" if rounds else f"The time cap of {seconds:g} s was hit"
     remedy = "leave out --rounds" if rounds else "allow more --seconds"
-    text = (
-        f"{limit} before the interval was within {RESOLUTION:.0%} for: {'; '.join(names)}. "
-        f"Close other programs, or {remedy}."
-    )
-    return [text] if names else []
+    text = f"{limit} before the interval was within {RESOLUTION:.0%} for: {'; '.join(names)}."
+    return [f"{text} Close other programs, or {remedy}."] if names else []

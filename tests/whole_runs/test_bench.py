@@ -1,6 +1,8 @@
 """That the ladder and the benchmark run and judge rightly. No test here depends on a speed."""
 
+import csv
 import json
+import shutil
 import sys
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +13,10 @@ import numpy as np
 import pytest
 import torch
 
-from bench import learning, race
+from bench import curves, learning, race
 from bench.climbing.rungs import Rung, as_words, build_rungs
 from bench.finetuning.records import split_records
+from bench.finetuning.speed import epochs_in_turns
 from bench.ladder import judge
 from bench.launch import Timings
 from bench.paired.turns import Player, take_turns
@@ -27,7 +30,7 @@ from common.measure.flops import count_parameters, flops_per_token
 from common.measure.ratio import paired_ratio
 from common.text.tokenizer import load_tokenizer
 from helpers import CPU, SCRIPTS, SMALL, call, write_story
-from open_models import records, write_records
+from open_models import records, save_model, save_tokenizer, write_records
 
 
 def rungs_on(hardware):
@@ -183,15 +186,16 @@ def test_the_quick_benchmark_needs_no_network_and_writes_its_table(monkeypatch):
         line.split("|")[1:-1] for line in Path("out.md").read_text().splitlines() if "|" in line
     ]
     gains = {row[0].strip(): row[-1].split("x")[0].strip() for row in rows[2:]}
-    assert list(gains) == ["gptspeed 01", "book, eager", "transformers, eager"]
+    assert list(gains) == ["book, eager", "transformers, eager"]
     [result] = json.loads(Path("out.json").read_text())["throughput"]
-    smallest = min(float(gain) for gain in gains.values() if gain)  # over the fastest peer
+    smallest = min(float(gain) for gain in gains.values())  # over the fastest peer
     assert round(result["against"]["as shipped"]["speed"], 2) == smallest
     # Beside each peer stands 01's speed in that peer's own turns, and not over all the turns.
     turns = np.ravel(result["timings"]["gptspeed 01"]["rounds"])
     first = result["peers"]["book, eager"]["pairs"]
-    beside = [row[2].strip() for row in rows[3:]]
-    assert beside == [f"{np.median(part):,.0f}" for part in (turns[:first], turns[first:])]
+    beside = [row[1].split()[0] for row in rows[2:]]
+    medians = [np.median(part) for part in (turns[:first], turns[first:])]
+    assert [float(text.replace(",", "")) for text in beside] == pytest.approx(medians, abs=0.5)
 
 
 def test_a_part_of_the_cards_benchmark_that_fails_or_hangs_costs_only_itself(monkeypatch):
@@ -217,6 +221,76 @@ def test_lora_is_timed_beside_peft_with_no_network(monkeypatch):
     [result] = json.loads(Path("out.json").read_text())["finetuning"]
     assert "PEFT" in result["name"] and result["records"] == 16
     assert result["speed"] == pytest.approx(np.divide(*result["records_per_second"]))
+
+
+def measured(part, *flags):
+    flags = ["--parts", part, *flags, "--device", "cpu", "--precision", "fp32", "--out", "out.json"]
+    out = call(SCRIPTS / "benchmark.py", *flags).ok().out
+    return json.loads(Path("out.json").read_text())[part], out
+
+
+def test_an_epochs_speed_is_all_its_records_over_all_its_seconds():
+    order, seconds = [], {8: iter([1, 3, 2, 6]), 4: iter([1, 1, 1, 1])}
+
+    class Scripted(Player):
+        def run(self, steps):
+            order.append(self.work)
+            return next(seconds[self.work])
+
+    epochs_in_turns(ours := Scripted(8), Scripted(4), steps=2, epochs=2)
+    assert ours.timings.medians == pytest.approx([16 / 4, 16 / 8]) and order == [8, 4, 4, 8] * 2
+
+
+@pytest.mark.parametrize(("peer", "same"), [("base", 4), ("other", 0)])
+def test_answering_counts_the_answers_that_transformers_gives_too(peer, same, monkeypatch):
+    models = {name: save_model(folder=name) for name in ("base", "other")}
+    tokenizer = save_tokenizer("base")
+    tokenizer.pad_token = tokenizer.eos_token  # as the real model has one
+    tokenizer.save_pretrained("base")
+    monkeypatch.setattr("bench.finetuning.answering.MODEL", "base")
+    monkeypatch.setattr("bench.finetuning.answering.NEW_TOKENS", 6)
+    monkeypatch.setattr("bench.finetuning.answering.pretrained_peer", lambda name: models[peer])
+    result, out = measured("answering", "--data", write_records(rows=records(40)), "--rounds", 1)
+    assert result["same_answers"] == same and f"{same} of the 4 answers are the same" in out
+    sweep = result["by_batch_size"]
+    assert list(sweep) == ["4", "2", "1"] and f"at batch {max(sweep, key=sweep.get)}\n" in out
+    first, second = np.divide(result["ours"], result["theirs"])
+    assert result["speed"] == pytest.approx(np.sqrt(first * second))
+    assert ("llama.cpp, fp32" in result["one_prompt"]) == bool(shutil.which("llama-bench"))
+
+
+def test_spam_is_counted_again_without_the_messages_that_were_trained_on(monkeypatch):
+    save_model()
+    monkeypatch.setattr("bench.finetuning.answers.MODEL", "base")
+    train = [(f'{n}, "the"\ncat', n % 2) for n in range(16)]
+    # Each message has both labels in the test, so whatever the model picks, half are right.
+    texts = [text for text, _ in train[:3]] + [f"{train[3][0]} ", "two dogs"]
+    test = [(text, label) for text in texts * 2 for label in (0, 1)]
+    for name, rows in {"train": train, "validation": test[-4:], "test": test}.items():
+        with Path(f"{name}.csv").open("w", newline="") as file:
+            csv.writer(file).writerows([("Text", "Label"), (" ", 1), ("no label",), *rows])
+    result, out = measured("spam", "--data", ".", "--seeds", 2)
+    assert (result["messages"], result["unseen"]) == (20, 8) and "Of the 8 unseen" in out
+    assert [(run["exact"], run["exact_unseen"]) for run in result["runs"]] == [(10, 4)] * 2
+    assert len({run["val_loss"] for run in result["runs"]}) == 2  # each seed has its own run
+    Path("test.csv").write_text("message,kind\nHello,ham\n")
+    call(SCRIPTS / "benchmark.py", "--parts", "spam").refused("test.csv", "a Text and a Label")
+
+
+def test_the_answers_of_a_tuned_model_are_scored_against_the_test_records(monkeypatch):
+    save_model()
+    monkeypatch.setattr("bench.finetuning.answers.MODEL", "base")
+    monkeypatch.setattr("bench.finetuning.answers.NEW_TOKENS", 3)
+    result, out = measured("answers", "--data", write_records(rows=records(40)), "--seeds", 1)
+    [run] = result["runs"]
+    assert len(run["answers"]) == result["test_records"] == 4
+    assert result["median"]["chrf"] == run["chrf"] and f"{run['val_loss']:.4g}" in out
+
+
+def test_a_model_that_is_cast_to_bf16_learns_but_its_gains_stay_at_1():
+    flags = [*curves.FLAGS, "--device", "cpu", "--n-layers", "1", "--emb-dim", "32", "--steps", "4"]
+    curve, frozen = curves.train_cast_model([*flags, "--eval-tokens", "256", "--lr", "0.001"])
+    assert curve[4] < curve[0] and frozen == 1  # In fp32, every gain would move by about the rate.
 
 
 def test_time_to_quality_stops_each_rival_at_the_books_loss(monkeypatch):
