@@ -15,12 +15,7 @@ def main() -> None:
     add = parser.add_argument_group("output").add_argument
     add("--to", choices=("hf", "gguf", "peft", "book"), required=True, help="the format to write")
     add("--out", type=path, required=True, help="the folder (hf, peft) or the file (gguf, book)")
-    add(
-        "--dtype",
-        choices=("fp32", "q8_0"),
-        default="fp32",
-        help="with --to gguf, q8_0 stores a weight in about a byte (default: fp32)",
-    )
+    add("--dtype", choices=("fp32", "q8_0"), default="fp32", help="q8_0 quantises a GGUF file")
     add("--overwrite", action="store_true", help="replace what is there")
     add("--force", action="store_true", help="replace even weights that another run needs")
     args = parser.parse_args()

@@ -6,7 +6,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from common.flags.arguments import Parser, whole
-from common.support.errors import clear_errors
+from common.support.errors import clear_errors, printable
 from common.text.request import DataRequest, add_data_options
 
 
@@ -15,11 +15,7 @@ def main() -> None:
     add_data_options(parser, records=False)
     add = parser.add_argument_group("tokenizer").add_mutually_exclusive_group().add_argument
     add("--tokenizer", help="gpt2, bytes or a folder (default: gpt2)")
-    add(
-        "--vocab-size",
-        type=whole(2),
-        help="learn a tokenizer of this size. For files of token ids, the number of ids",
-    )
+    add("--vocab-size", type=whole(2), help="of a tokenizer to learn, or of ready-made ids")
     args = parser.parse_args()
 
     # These load only now, so that --help and a wrong flag answer at once.
@@ -27,7 +23,6 @@ def main() -> None:
     from common.text.dataset import open_dataset
     from common.text.learn import learn_tokenizer
     from common.text.tokenizer import load_tokenizer
-    from common.text.wording import printable
 
     request = DataRequest.from_flags(args)
     if args.vocab_size:

@@ -16,7 +16,7 @@ _NOW_IN = {  # today's folder: {the folder that they were in: the modules}
     "edits": {"support": "stock"},
     "building": {"formats": "architectures"},
     "text": {"": "download tokenizer"},
-    "text.readers": {"text": "arrow_records charsets compression csv_records fields json_records"},
+    "text.readers": {"text": "arrow_records csv_records fields json_records"},
     "formats": {
         "": "book_format checkpoint export hf_format metrics runfolder weights",
         "run": "runfolder",
@@ -53,6 +53,10 @@ MOVED = {
     "run.health": "run.divergence",
     "run.plan": "compat.run_plan",
     "support.swaps": "edits.stock",
+    **dict.fromkeys(("text.charsets", "text.readers.charsets"), "text.readers.textfile"),
+    **dict.fromkeys(("text.compression", "text.readers.compression"), "text.readers.textfile"),
+    "text.first_release": "compat.text",
+    "text.hub": "text.download",
     "text.textfile": "text.readers.textfile",
 }
 

@@ -1,28 +1,50 @@
 """Release 0.1's corpus.py, textfile.py and token_cache.py."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from ..support.errors import UserError
 from ..support.storage import cache_folder
 from ..text.corpus import NAMED_TEXTS, Source, builtin_text
-from ..text.dataset import open_corpus
-from ..text.first_release import (
-    FORMAT_VERSION,
-    TEXT_SUFFIXES,
-    find_sources,
-    json_texts,
-    looks_like_json_lines,
-    read_corpus,
-)
+from ..text.corpus import find_sources as _find_sources
+from ..text.dataset import Corpus, open_corpus
+from ..text.documents import GUTENBERG_MARKER, Progress, Tally, read_text, without_gutenberg
 from ..text.readers.fields import MAX_RECORD_CHARS as MAX_JSON_LINE
-from ..text.readers.textfile import *
+from ..text.readers.json_records import json_records, looks_like_json_lines
+from ..text.readers.textfile import BINARY_FORMATS, BLOCK_BYTES, BOMS, read_blocks
 from ..text.request import DataRequest
-from ..text.token_cache import LARGE_FILE_BYTES, PIECE_CHARS, SAFE_CUT, Corpus, encode_stream
-from ..text.tokenizer import Tokenizer
+from ..text.token_cache import LARGE_FILE_BYTES, PIECE_CHARS, SAFE_CUT, encode_stream
+from ..text.tokenizer import END_OF_TEXT, Tokenizer
 from ..text.tokens import TokenChain
+
+FORMAT_VERSION = 1
+TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".jsonl", ".ndjson")
+
+
+def find_sources(names: Sequence[str]) -> tuple[list[Source], list[str]]:
+    return _find_sources(names, reader=1)
+
+
+def read_corpus(
+    sources: Sequence[Source], encoding: str | None, progress: Progress, dropped: Progress
+) -> Iterator[str]:
+    before_the_first = END_OF_TEXT
+    for source in sources:
+        tally = Tally()
+        for block in read_text(source, DataRequest(encoding=encoding, reader=1), tally, progress):
+            yield str(block).removeprefix(before_the_first)
+            before_the_first = ""
+        dropped(tally.dropped)
+
+
+def json_texts(blocks: Iterable[str], label: str) -> Iterator[str]:
+    for number, record in enumerate(json_records(filter(None, blocks), label), start=1):
+        if not isinstance(record, dict) or not isinstance(record.get("text"), str):
+            raise UserError(f'{label}, record {number}, has no string in a "text" field. Add one.')
+        yield record["text"].replace("\r\n", "\n").replace("\r", "\n")
 
 
 def load_corpus(names: Sequence[str], encoding: str | None, tokenizer: Tokenizer) -> Corpus:

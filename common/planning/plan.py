@@ -22,8 +22,9 @@ from ..precision import Precision
 from ..support.errors import UserError
 from ..text.chat.dataset import open_instructions
 from ..text.corpus import find_sources
-from ..text.dataset import Dataset, open_dataset, training_bytes
+from ..text.dataset import Dataset, open_dataset
 from ..text.request import DataRequest
+from ..text.volume import training_bytes
 from . import modern, resume, speedups
 from .defaults import absolute, choose_settings, choose_shape, fill_minutes, given_batch
 from .memory import MemoryModel

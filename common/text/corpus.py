@@ -2,16 +2,15 @@
 
 import glob
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
 from ..support.errors import UserError
-from .download import download
+from .download import data_set_files, download, hub_file
 from .folders import MAYBE_RECORDS, choose_files, visible_files, without_own_output
-from .hub import data_set_files, hub_file
 from .readers.textfile import format_suffix
 from .request import DataRequest
 from .wording import printable, quoted, some_of
@@ -33,6 +32,10 @@ class Source:
     may_lack_text: bool = False  # a table that merely lies beside the data
     remote_bytes: int = 0
     fetch: Callable[[], Path | None] | None = None  # of a file that may never be needed
+
+    @property
+    def size(self) -> int:
+        return self.remote_bytes or (self.path.stat().st_size if self.path.exists() else 0)
 
     def fetched(self) -> "Source":
         if self.fetch is None:
@@ -95,9 +98,12 @@ def find_sources(
         elif name.startswith("hf://"):
             sources += _hub_sources(name, choose)
         elif name and path.is_dir():
-            files = visible_files(path)
+            files = visible_files(path, notes)
             files = without_own_output(files, path, notes) if reader > 2 else files
-            sources += _folder_sources(path, files, choose, notes)
+            chosen = [path / file for file in choose([f.relative_to(path) for f in files], label)]
+            tables = {file for file in chosen if format_suffix(file.name) in MAYBE_RECORDS}
+            optional = tables if len(tables) < len(chosen) else set()
+            sources += [Source(file, printable(file), True, file in optional) for file in chosen]
         elif path.is_file():
             sources.append(Source(path, label))
         elif name in NAMED_TEXTS:
@@ -126,32 +132,12 @@ def _matches(pattern: Path, notes: list[str]) -> list[str]:
     return [str(path) for path in without_own_output(found, top, notes)]
 
 
-def _folder_sources(
-    folder: Path, files: list[Path], choose: Callable, notes: list[str]
-) -> list[Source]:
-    pipes = {file for file in files if file.exists() and not file.is_file()}  # reading would hang
-    if pipes:
-        notes.append(f"skipped what is a pipe or a device: {some_of(sorted(pipes))}")
-    inside = [file.relative_to(folder) for file in files if file not in pipes]
-    chosen = choose(inside, printable(folder))
-    doubtful = {file for file in chosen if format_suffix(file.name) in MAYBE_RECORDS}
-    optional = doubtful if len(doubtful) < len(chosen) else set()
-    return [Source(folder / f, printable(folder / f), True, f in optional) for f in chosen]
-
-
-def _hub_sources(address: str, choose: Callable) -> list[Source]:
+def _hub_sources(address: str, choose: Callable) -> Iterator[Source]:
     repo, revision, sizes = data_set_files(address)
     files = sorted(map(Path, sizes), key=lambda file: file.parts)
     if len(files) > 1:
         files = choose(files, printable(address))
     fetch = partial(hub_file, repo, remedy="Try again.", repo_type="dataset", revision=revision)
-    return [
-        Source(
-            Path(name),
-            printable(f"hf://datasets/{repo}/{name}"),
-            may_be_empty=True,
-            remote_bytes=sizes[name],
-            fetch=partial(fetch, name),
-        )
-        for name in (file.as_posix() for file in files)
-    ]
+    for name in map(Path.as_posix, files):
+        label = printable(f"hf://datasets/{repo}/{name}")
+        yield Source(Path(name), label, True, remote_bytes=sizes[name], fetch=partial(fetch, name))

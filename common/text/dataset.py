@@ -1,31 +1,36 @@
 """From a request to the tokens that train and those that validate."""
 
-import hashlib
-from contextlib import suppress
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from tqdm import tqdm
 
 from ..support.errors import UserError
 from .corpus import Source, builtin_text, split_sources
-from .documents import Tally
-from .first_release import first_release_corpus
 from .request import DataRequest
-from .token_cache import Corpus, cached_tokens, tokenising_bar
-from .token_files import check_ids, find_shard, holds_tokens
+from .token_cache import cached_tokens, first_releases_tokens
+from .token_files import FileTokens, checked_shard, find_shard
 from .tokenizer import Tokenizer
-from .tokens import Shard, TokenChain, Tokens, digest, sample, share_found_in
-from .volume import training_bytes
-from .wording import printable, some_of
-
-__all__ = ["Corpus", "Dataset", "Tokens", "open_corpus", "open_dataset", "training_bytes"]
+from .tokens import TokenChain, checksum, digest, sample, share_found_in
+from .tokens import Tokens as Tokens
+from .wording import some_of
 
 IN_MEMORY_TOKENS = 2**23
 FINGERPRINT_WINDOWS = 1024
+REUSED = "tokens reused from the cache"
+FLATTERED = "so the validation loss will flatter the model"
 
-# Learning a tokenizer opens the corpus. The run takes that one, whose notes say what was new.
-opened_ahead: WeakKeyDictionary[Tokenizer, tuple[DataRequest, Corpus]] = WeakKeyDictionary()
+
+@dataclass(frozen=True)
+class Corpus:
+    tokens: Tokens  # uint16, or uint32 for a vocabulary of over 65,536
+    fingerprint: str  # of the tokens, so a file saved another way is still the same data
+    label: str
+    notes: list[str]
+    files: dict[str, str] = field(default_factory=dict)  # each file's label, by its checksums
+    has_fields: bool = False  # some of it came from a field of a record
 
 
 @dataclass(frozen=True)
@@ -50,21 +55,21 @@ class Dataset:
         return 1.0
 
 
+# Learning a tokenizer opens the corpus. The run takes that one, whose notes say what was new.
+opened_ahead: WeakKeyDictionary[Tokenizer, tuple[DataRequest, Corpus]] = WeakKeyDictionary()
+
+
 def open_dataset(
     request: DataRequest, tokenizer: Tokenizer, context_length: int, split_by_bytes: bool = False
 ) -> Dataset:
     """Training gets at least one window. Validation may be shorter than one."""
-    val_sources = split_sources(replace(request, data=()) if request.reader == 1 else request)[1]
     opened_for, corpus = opened_ahead.pop(tokenizer, (None, None))
     if corpus is None or opened_for != request:
         corpus = open_corpus(request, tokenizer)
-    tokens, notes = corpus.tokens, list(corpus.notes)
-    boundary = training_length(tokens, request, tokenizer, split_by_bytes)
-    needed = context_length + 1
+    tokens, notes, needed = corpus.tokens, list(corpus.notes), context_length + 1
     if not request.val_data:
-        needed = (
-            needed + request.val_tokens if request.val_tokens else max(-(-needed * 10 // 9), 11)
-        )
+        with_a_tenth = max(math.ceil(needed * 10 / 9), 11)
+        needed = needed + request.val_tokens if request.val_tokens else with_a_tenth
     if len(tokens) < needed:
         held = f" with --val-tokens {request.val_tokens}" if request.val_tokens else ""
         more = "Raise --max-tokens" if len(tokens) == request.max_tokens else "Add text"
@@ -73,28 +78,29 @@ def open_dataset(
             f"{context_length:,}{held} needs {needed:,}. {more} or lower --context-length."
         )
     if request.val_data:
-        apart = replace(request, data=request.val_data, max_tokens=request.val_tokens)
-        other = _read_sources(val_sources, apart, tokenizer)
-        _refuse_unused_field(request, corpus, other)
-        if len(other.tokens) < 2:
-            raise UserError(f"{other.label} is too short: validation needs 2 tokens. Add text.")
-        notes += [f"validation: {note}" for note in other.notes]
-        both = dict.fromkeys(name for key, name in other.files.items() if key in corpus.files)
-        if both:
-            notes.append(
-                f"warning: {some_of(list(both))} is in both --data and --val-data, so the "
-                "validation loss will flatter the model"
-            )
-        else:
-            notes += _overlap_notes(tokens, other.tokens, tokenizer)
-        fingerprint = _combined(corpus.fingerprint, other.fingerprint)
-        return Dataset(corpus, tokens, other.tokens, fingerprint, notes)
+        return _validated_apart(corpus, request, tokenizer)
+    boundary = training_length(tokens, request, tokenizer, split_by_bytes)
     boundary = min(max(boundary, context_length + 1), len(tokens) - 2)
     if isinstance(tokens, np.ndarray):  # a larger corpus is not read ahead of the run
         notes += _overlap_notes(tokens[:boundary], tokens[boundary:], tokenizer)
     is_usual = boundary == len(tokens) * 9 // 10 or request.reader == 1
-    fingerprint = corpus.fingerprint if is_usual else _combined(corpus.fingerprint, boundary)
+    fingerprint = corpus.fingerprint if is_usual else checksum(repr((corpus.fingerprint, boundary)))
     return Dataset(corpus, tokens[:boundary], tokens[boundary:], fingerprint, notes)
+
+
+def _validated_apart(corpus: Corpus, request: DataRequest, tokenizer: Tokenizer) -> Dataset:
+    apart = replace(request, data=request.val_data, max_tokens=request.val_tokens)
+    other = _read_sources(split_sources(request)[1], apart, tokenizer, [])
+    _refuse_unused_field(request, corpus, other)
+    if len(other.tokens) < 2:
+        raise UserError(f"{other.label} is too short: validation needs 2 tokens. Add text.")
+    notes = corpus.notes + [f"validation: {note}" for note in other.notes]
+    if both := sorted({name for key, name in other.files.items() if key in corpus.files}):
+        notes.append(f"warning: {some_of(both)} is in both --data and --val-data, {FLATTERED}")
+    else:
+        notes += _overlap_notes(corpus.tokens, other.tokens, tokenizer)
+    fingerprint = checksum(repr((corpus.fingerprint, other.fingerprint)))
+    return Dataset(corpus, corpus.tokens, other.tokens, fingerprint, notes)
 
 
 def training_length(
@@ -111,72 +117,64 @@ def training_length(
 
 
 def open_corpus(request: DataRequest, tokenizer: Tokenizer) -> Corpus:
-    if not request.data:
+    if request.data:
+        sources, _, notes = split_sources(request)
+        corpus = _read_sources(sources, request, tokenizer, notes)
+    else:
         tokens = tokenizer.encode(builtin_text())[: request.max_tokens]
         corpus = Corpus(tokens, digest(tokens), "Python's language reference (built in)", [])
-    elif request.reader == 1:
-        corpus = first_release_corpus(request, tokenizer)
-    else:
-        sources, _, notes = split_sources(request)
-        corpus = _read_sources(sources, request, tokenizer)
-        corpus = replace(corpus, notes=notes + corpus.notes)
     if not request.val_data:
         _refuse_unused_field(request, corpus)
     return corpus
 
 
-def _read_sources(sources: list[Source], request: DataRequest, tokenizer: Tokenizer) -> Corpus:
-    tokenizer = tokenizer.for_documents if request.reader > 4 else tokenizer
-    notes: list[str] = []
-    doubts: list[str] = []
+def _read_sources(
+    sources: list[Source], request: DataRequest, tokenizer: Tokenizer, notes: list[str]
+) -> Corpus:
     label = some_of(request.data, 3 if len(request.data) <= 3 else 1)
-    shards: list[Shard] = []
-    tallies: dict[str, Tally] = {}
-    files: dict[str, str] = {}
-    whole_files: list[str] = []  # the checksums of those that are used to their end
-    total, reused, highest_id, limit = 0, 0, 0, request.max_tokens or 2**62
-    with tokenising_bar(sum(map(_size, sources))) as bar:
-        for source in (source.fetched() for source in sources):
-            if holds_tokens(source):
-                shard = find_shard(source, tokenizer.vocab_size)
-                checksum, highest, reason = check_ids(shard, tokenizer)
-                highest_id, keys = max(highest_id, highest), [checksum]
-                if reason:
-                    doubts.append(f"{source.label} is unlikely to hold tokens: {reason}")
-            else:
-                entry = cached_tokens(source, request, tokenizer, limit - total + 1, bar.update)
-                shard, checksum, keys = entry.shard, entry.sha256, [entry.sha256, entry.key]
-                tallies[source.label], reused = entry.tally, reused + entry.reused
-                if shard.count and not total:  # end-of-text goes between documents, not first
-                    shard = replace(shard, count=shard.count - 1, offset=tokenizer.dtype.itemsize)
-            shards.append(shard)
-            files |= dict.fromkeys(keys if shard.count else [], source.label)
-            if (total := total + shard.count) >= limit:
-                notes.append(
-                    f"stopped at {limit:,} tokens, in file {len(shards)} of {len(sources)}"
-                )
-                break
-            whole_files.append(checksum)
-    if not total:
+    tokenizer = tokenizer.for_documents if request.reader > 4 else tokenizer
+    old = first_releases_tokens(sources, request, tokenizer) if request.reader == 1 else None
+    if old is not None:
+        return Corpus(old[: request.max_tokens], digest(old), label, [*notes, REUSED])
+    limit = request.max_tokens or 2**62
+    files = _tokenise(sources, request, tokenizer, limit)
+    chain = TokenChain([file.shard for file in files], tokenizer.vocab_size)[:limit]
+    if not len(chain):
         raise UserError(f"{label} is empty: it holds no text. Give something else.")
-    if doubts:
-        notes.append(f"warning: {doubts[0]}. Save ids as uint16, or as integers in a .npy file")
-    if 0 < highest_id < tokenizer.vocab_size // 8 and total > tokenizer.vocab_size:
-        notes.append(
-            f"warning: no id above {highest_id:,} was seen, of {tokenizer.vocab_size:,}; check "
-            f"that the token files were made with the tokenizer {printable(tokenizer.name)}"
-        )
-    if reused:
-        share = "" if reused == len(tallies) else f" for {reused:,} of {len(tallies):,} files"
-        notes.append(f"tokens reused from the cache{share}")
-    notes += _reading_notes(tallies, request)
+    if is_cut := len(chain) == limit:
+        notes.append(f"stopped at {limit:,} tokens, in file {len(files)} of {len(sources)}")
+    notes += _reading_notes(files, request)
+    tokens: Tokens = np.asarray(chain) if len(chain) <= IN_MEMORY_TOKENS else chain
+    if isinstance(tokens, np.ndarray) or request.reader == 1:
+        fingerprint = digest(tokens)
+    else:  # too many to read them all
+        whole = [file.checksum for file in (files[:-1] if is_cut else files)]
+        sampled = digest(sample(chain, FINGERPRINT_WINDOWS))
+        fingerprint = checksum(repr((len(chain), sampled, *whole)))
+    labels = {k: f.shard.label for f in files if f.shard.count for k in (f.checksum, f.key) if k}
     # If --max-tokens ended the reading, the files with fields may be among the others.
-    has_fields = len(shards) < len(sources) or any(tally.fields for tally in tallies.values())
-    chain = TokenChain(shards, tokenizer.vocab_size)[:limit]
-    if len(chain) <= IN_MEMORY_TOKENS:
-        return Corpus(array := np.asarray(chain), digest(array), label, notes, files, has_fields)
-    fingerprint = _combined(len(chain), digest(sample(chain, FINGERPRINT_WINDOWS)), *whole_files)
-    return Corpus(chain, fingerprint, label, notes, files, has_fields)
+    has_fields = len(files) < len(sources) or any(file.tally.fields for file in files)
+    return Corpus(tokens, fingerprint, label, notes, labels, has_fields)
+
+
+def _tokenise(
+    sources: list[Source], request: DataRequest, tokenizer: Tokenizer, limit: int
+) -> list[FileTokens]:
+    """The first files, which together have `limit` tokens or more."""
+    files, total, size = [], 0, sum(source.size for source in sources)
+    with tqdm(None, "Tokenising", size, unit="B", unit_scale=True, delay=1, disable=None) as bar:
+        for source in map(Source.fetched, sources):
+            if request.reader > 1 and (shard := find_shard(source, tokenizer.vocab_size)):
+                file = checked_shard(shard, tokenizer)
+            else:
+                file = cached_tokens(source, request, tokenizer, limit - total + 1, bar.update)
+                if file.shard.count and not total:  # end-of-text goes between documents, not first
+                    count, offset = file.shard.count - 1, tokenizer.dtype.itemsize
+                    file = replace(file, shard=replace(file.shard, count=count, offset=offset))
+            files.append(file)
+            if (total := total + file.shard.count) >= limit:
+                break
+    return files
 
 
 def _refuse_unused_field(request: DataRequest, *corpora: Corpus) -> None:
@@ -190,15 +188,20 @@ def _refuse_unused_field(request: DataRequest, *corpora: Corpus) -> None:
 
 def _overlap_notes(train: Tokens, validation: Tokens, tokenizer: Tokenizer) -> list[str]:
     share = share_found_in(train, validation, tokenizer.end_of_text, tokenizer.byte_lengths)
-    warning = (
-        f"warning: {share:.0%} of the passages sampled from the validation text are also in the "
-        "training text, so the validation loss will flatter the model"
-    )
-    return [warning] if share >= 0.1 else []
+    found = f"{share:.0%} of the passages sampled from the validation text"
+    return [f"warning: {found} are also in the training text, {FLATTERED}"] if share >= 0.1 else []
 
 
-def _reading_notes(tallies: dict[str, Tally], request: DataRequest) -> list[str]:
-    notes = []
+def _reading_notes(files: list[FileTokens], request: DataRequest) -> list[str]:
+    notes, tallies = [], {file.shard.label: file.tally for file in files}
+    if doubtful := next((file for file in files if file.doubt), None):
+        notes.append(
+            f"warning: {doubtful.shard.label} is unlikely to hold this tokenizer's ids: "
+            f"{doubtful.doubt}. Check --tokenizer, and save ids as uint16 or in a .npy file"
+        )
+    if reused := sum(file.reused for file in files):
+        some = f" for {reused:,} of {len(files):,} files" if reused < len(files) else ""
+        notes.append(REUSED + some)
     for fields in dict.fromkeys(tuple(tally.fields) for tally in tallies.values() if tally.fields):
         names = [name for name, tally in tallies.items() if tuple(tally.fields) == fields]
         notes.append(f"took the field {' + '.join(map(repr, fields))} of {some_of(names, 1)}")
@@ -213,13 +216,3 @@ def _reading_notes(tallies: dict[str, Tally], request: DataRequest) -> list[str]
     if dropped := sum(tally.dropped for tally in tallies.values()):
         notes.append(f"dropped Project Gutenberg's header and licence ({dropped:,} characters)")
     return notes
-
-
-def _size(source: Source) -> int:
-    with suppress(OSError):  # reading it will say what is wrong
-        return source.remote_bytes or source.path.stat().st_size
-    return 0
-
-
-def _combined(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()

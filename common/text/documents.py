@@ -1,24 +1,29 @@
 """One file of any format as a stream of text, with <|endoftext|> before each document."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import chain, islice
-from typing import TypeAlias
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, TypeAlias
 
 from ..support.errors import UserError
 from .corpus import Source
 from .readers import fields
-from .readers.arrow_records import arrow_records, is_table
-from .readers.compression import unpacked
+from .readers.arrow_records import arrow_records, is_arrow
 from .readers.csv_records import csv_records
-from .readers.json_records import json_records, json_table, starts_with_record
-from .readers.textfile import format_suffix, read_blocks, without_gutenberg
+from .readers.json_records import json_records, json_table, looks_like_json_lines
+from .readers.textfile import format_suffix, lines_of, read_blocks
 from .request import DataRequest
 from .tokenizer import END_OF_TEXT
 
 Block: TypeAlias = str | list[int]  # some text, or a whole document that is token ids already
+Progress: TypeAlias = Callable[[int], object]  # it is told the bytes that were read
 
 HEAD_CHARS = 2**22  # long records must not pile up while the field is chosen
+GUTENBERG_MARKER = re.compile(
+    r"^\ufeff?\*\*\* ?(START|END) OF (?:THE|THIS) PROJECT GUTENBERG[^*]{0,300}\*\*\* *\n?",
+    re.MULTILINE | re.IGNORECASE,
+)
 
 
 @dataclass
@@ -35,129 +40,78 @@ class Tally:
         self.dropped += characters
 
 
-def read_text(
-    source: Source, request: DataRequest, tally: Tally, progress: Callable[[int], object] = int
-) -> Iterator[Block]:
-    """`progress` is told the bytes read."""
-    try:
-        for document in _documents(source, request, tally, progress):
-            for index, block in enumerate(filter(None, document)):
-                if isinstance(block, list):
-                    tally.has_text = True
-                    yield block
-                    continue
-                yield END_OF_TEXT + block if index == 0 else block
-                tally.has_text = tally.has_text or not block.isspace()
-    except fields.NoTextField:
-        if not source.may_lack_text:
-            raise
-        tally.not_data = True
-    if not tally.has_text and not source.may_be_empty:
-        if tally.fields:
-            raise UserError(
-                f"{source.label} has no text in the field {', '.join(map(repr, tally.fields))}. "
-                "Name another in --text-field."
-            )
-        raise UserError(f"{source.label} is empty: it holds no text. Give another file.")
-
-
-def read_records(source: Source, request: DataRequest, names: Sequence[str]) -> Iterator[object]:
-    """The records of a table of any format. `names` help to find its header."""
-    if _is_arrow(source):
-        return arrow_records(source.path, source.label, None, int)
-    blocks, records = _text_or_records(source, replace(request, text_field=names), int)
-    if records is None and source.may_be_empty:  # it merely lies in the folder
-        return iter(())
-    if records is None:
-        raise UserError(
-            f"{source.label} holds {'plain text' if ''.join(islice(blocks, 1)) else 'nothing'}, "
-            "not records. Give a .json, .jsonl, .csv, .tsv, .parquet or .arrow file, or train on "
-            "plain text with --data."
-        )
-    return records
+def read_records(
+    source: Source, request: DataRequest, progress: Progress = int, columns: Sequence[str] = ()
+) -> Iterator[Any] | None:
+    """None for a file of plain text. Of Parquet and Arrow, only the `columns` need be read."""
+    path, label, suffix = source.path, source.label, format_suffix(source.path.name)
+    if is_arrow(path, label):
+        return arrow_records(path, label, columns, progress)
+    blocks = read_blocks(path, label, request.encoding, progress)
+    if suffix in (".csv", ".tsv") and request.reader > 1:
+        return csv_records(blocks, label, suffix, request.text_field, request.reader)
+    if suffix == ".json" and request.reader > 2:
+        return json_table(blocks, label, request.text_field)
+    if looks_like_json_lines(path.name, next(read_blocks(path, label, request.encoding), "")):
+        return json_records(blocks, label, refuse_table=request.reader > 2)
+    return None
 
 
 def read_lines(source: Source, request: DataRequest) -> Iterator[str] | None:
     """The lines of a file of plain text, or None if it holds records."""
-    if _is_arrow(source):
+    if format_suffix(source.path.name) != ".txt" and read_records(source, request):
         return None
-    if format_suffix(source.path.name) != ".txt" and _text_or_records(source, request, int)[1]:
-        return None
-
-    def lines(rest: str = "") -> Iterator[str]:
-        for block in read_blocks(source.path, source.label, request.encoding, int):
-            *whole, rest = (rest + block).split("\n")
-            yield from whole
-            if len(rest) > fields.MAX_RECORD_CHARS:
-                raise fields.too_long(source.label)
-        yield rest
-
-    return lines()
+    blocks = read_blocks(source.path, source.label, request.encoding)
+    return (line.removesuffix("\n") for line in lines_of(blocks, source.label))
 
 
-def _is_arrow(source: Source) -> bool:
-    with unpacked(source.path, source.label) as (_, stream):
-        magic = stream.read(8)
-    # read_blocks names a Git LFS pointer.
-    return magic != b"version " and is_table(magic, format_suffix(source.path.name))
-
-
-def _text_or_records(
-    source: Source, request: DataRequest, progress: Callable[[int], object]
-) -> tuple[Iterator[str], Iterator[object] | None]:
-    """The file's text in blocks, and the records that are read from those, if it has records."""
-    label, suffix = source.label, format_suffix(source.path.name)
-    blocks = read_blocks(source.path, label, request.encoding, progress)
-    head = next(blocks, "")
-    blocks = chain([head] if head else [], blocks)
-    if suffix in (".csv", ".tsv"):
-        return blocks, csv_records(blocks, label, suffix, request.text_field, request.reader)
-    if suffix == ".json" and request.reader > 2:
-        return blocks, json_table(blocks, label, request.text_field)
-    if suffix in (".json", ".jsonl", ".ndjson") or starts_with_record(head):
-        return blocks, json_records(blocks, label, refuse_table=request.reader > 2)
-    return blocks, None
+def read_text(
+    source: Source, request: DataRequest, tally: Tally, progress: Progress = int
+) -> Iterator[Block]:
+    try:
+        for document in _documents(source, request, tally, progress):
+            for index, block in enumerate(filter(None, document)):
+                tally.has_text = tally.has_text or not str(block).isspace()
+                yield END_OF_TEXT + block if index == 0 and isinstance(block, str) else block
+    except fields.NoTextField:
+        if not source.may_lack_text:
+            raise
+        tally.not_data = True
+    if tally.has_text or source.may_be_empty:
+        return
+    if names := ", ".join(map(repr, tally.fields)):
+        raise UserError(f"{source.label} has no text in the field {names}. Change --text-field.")
+    raise UserError(f"{source.label} is empty: it holds no text. Give another file.")
 
 
 def _documents(
-    source: Source, request: DataRequest, tally: Tally, progress: Callable[[int], object]
+    source: Source, request: DataRequest, tally: Tally, progress: Progress
 ) -> Iterator[Iterable[Block]]:
-    path, label = source.path, source.label
-    records: Iterator[object] | None
-    if _is_arrow(source):
-        likely = list(request.text_field or ["text"])
-        _choose_fields(arrow_records(path, label, likely, int), request, tally, label)
-        records = arrow_records(path, label, tally.fields, progress)
-    else:
-        blocks, records = _text_or_records(source, request, progress)
-        if records is None:
-            yield without_gutenberg(blocks, tally.drop)
-            return
-        records = chain(_choose_fields(records, request, tally, label), records)
-    for record in records:
+    first = read_records(source, request, columns=request.text_field or ["text"])
+    if first is None:
+        blocks = read_blocks(source.path, source.label, request.encoding, progress)
+        yield without_gutenberg(blocks, tally.drop)
+        return
+    if sample := [record for record in _head(first) if isinstance(record, dict)]:
+        tally.fields = fields.choose_fields(sample, request.text_field, source.label)
+    for record in read_records(source, request, progress, tally.fields) or ():
         text = _text_of(record, tally.fields or ["text"])
         if len(text) > fields.MAX_RECORD_CHARS:
-            raise fields.too_long(label)
-        if text and not text.isspace():
+            raise fields.too_long(source.label)
+        if text and (not text.isspace() or request.reader == 1):
             yield without_gutenberg([text], tally.drop) if "***" in text else [text]
-        elif request.reader > 2 and (ids := _ids_of(record, tally.fields)):
+        elif request.reader > 2 and (ids := fields.ids_in(record, tally.fields)):
             yield [ids]
         else:
             tally.passed_over += 1
 
 
-def _choose_fields(
-    records: Iterator[object], request: DataRequest, tally: Tally, label: str
-) -> list[object]:
-    """Gives back the records that it looked at."""
-    head, size = [], 0
+def _head(records: Iterator[object]) -> Iterator[object]:
+    size = 0
     for record in islice(records, fields.RECORDS_TO_JUDGE_BY):
-        head.append(record)
+        yield record
         if (size := size + len(str(record))) > HEAD_CHARS:
-            break
-    if objects := [record for record in head if isinstance(record, dict)]:
-        tally.fields = fields.choose_fields(objects, request.text_field, label)
-    return head
+            return
 
 
 def _text_of(record: object, names: list[str]) -> str:
@@ -168,7 +122,34 @@ def _text_of(record: object, names: list[str]) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
-def _ids_of(record: object, names: list[str]) -> list[int]:
-    if not isinstance(record, dict):
-        return []
-    return [token for name in names for token in fields.as_ids(record, name)]
+def without_gutenberg(blocks: Iterable[str], dropped: Callable[[int], object]) -> Iterator[str]:
+    """Keep what lies between Project Gutenberg's START and END lines, if there are any."""
+    keeping, at_top = True, True
+    for text in _whole_markers(blocks):
+        position = 0
+        for marker in GUTENBERG_MARKER.finditer(text) if "***" in text else ():
+            starts = marker[1].upper() == "START"
+            is_header = at_top and starts and marker.start() < 20_000
+            if keeping and not is_header:
+                yield text[position : marker.start()]
+                position = marker.start()
+            dropped(marker.end() - position)
+            keeping, at_top, position = starts, False, marker.end()
+        if keeping:
+            yield text[position:]
+        else:
+            dropped(len(text) - position)
+        at_top = False
+
+
+def _whole_markers(blocks: Iterable[str]) -> Iterator[str]:
+    """Move the edges of the blocks so that none cuts through a marker."""
+    rest = ""
+    for block in blocks:
+        if len(rest) > 2**17:
+            near_end = len(rest) - 400
+            edge = rest.find("\n***", near_end) + 1 or rest.rfind("\n", near_end) + 1 or len(rest)
+            yield rest[:edge]
+            rest = rest[edge:]
+        rest += block
+    yield rest

@@ -11,7 +11,7 @@ from .corpus import Source, builtin_text, split_sources
 from .dataset import open_corpus, opened_ahead, training_length
 from .documents import Tally, read_text
 from .request import DataRequest
-from .token_files import holds_tokens
+from .token_files import find_shard
 from .tokenizer import END_OF_TEXT, MAX_VOCAB_SIZE, Tokenizer
 from .tokenizer_json import bpe_definition, library_tokenizer, merges_of
 
@@ -53,7 +53,8 @@ def learn_tokenizer(request: DataRequest, vocab_size: int) -> Tokenizer:
 
 
 def _holds_ids(source: Source, request: DataRequest) -> bool:
-    return holds_tokens(source) or isinstance(next(read_text(source, request, Tally()), ""), list)
+    first = find_shard(source) or next(read_text(source, request, Tally()), "")
+    return not isinstance(first, str)
 
 
 def _ids_tokenizer(vocab_size: int) -> Tokenizer:
@@ -67,7 +68,7 @@ def _ids_tokenizer(vocab_size: int) -> Tokenizer:
 
 def _first_text(sources: list[Source], request: DataRequest, limit: int) -> bytes:
     text = bytearray()
-    for source in (source.fetched() for source in sources):
+    for source in map(Source.fetched, sources):
         if _holds_ids(source, request):
             raise UserError(
                 f"{source.label} holds tokens, and a vocabulary is learnt from text. Give --data "

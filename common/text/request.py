@@ -4,10 +4,13 @@ import argparse
 import codecs
 import io
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
+from functools import partial
 
 # Python counts these as text encodings, but they spell host names and string literals.
 NOT_FOR_FILES = ("punycode", "idna", "unicode-escape", "raw-unicode-escape", "undefined")
+FIELDS: dict = {"nargs": "+", "action": "extend", "metavar": "NAME"}
 
 
 @dataclass(frozen=True)
@@ -40,85 +43,44 @@ def add_data_options(
     parser: argparse.ArgumentParser, validation: bool = True, records: bool = True
 ) -> None:
     add = parser.add_argument_group("data").add_argument
-    several: dict = {"nargs": "+", "action": "extend"}
-    add(
+    add_paths = partial(add, nargs="+", action="extend", metavar="PATH")
+    add_count = partial(add, type=token_count, metavar="N")
+    add_paths(
         "--data",
-        **several,
-        metavar="PATH",
         help="files of text, records or tokens; folders; patterns; URLs; "
         "hf://datasets/OWNER/NAME/GLOB; middlemarch, the-verdict or tinyshakespeare "
         "(default: Python's language reference)",
     )
     if records:
-        add(
-            "--instructions",
-            **several,
-            metavar="PATH",
-            help="in place of --data: records of instructions or conversations, of which only "
-            "the answers count",
-        )
+        add_paths("--instructions", help="in place of --data: records whose answers alone count")
         add_record_options(add)
-    add(
-        "--encoding",
-        type=text_encoding,
-        help="the text encoding of files with no byte-order mark (default: utf-8)",
-    )
-    add(
-        "--text-field",
-        **several,
-        metavar="NAME",
-        help="each record's field or column; several are joined (default: the obvious one)",
-    )
-    add("--max-tokens", type=token_count, metavar="N", help="read only the first N tokens")
+    add("--encoding", type=text_encoding, help="of files with no byte-order mark (default: utf-8)")
+    add("--text-field", **FIELDS, help="each record's field or column (default: the obvious one)")
+    add_count("--max-tokens", help="read only the first N tokens")
     if validation:
-        add(
-            "--val-data",
-            **several,
-            metavar="PATH",
-            help="validate on these files, and train on all of --data",
-        )
-        add(
-            "--val-tokens",
-            type=token_count,
-            metavar="N",
-            help="validate on the last N tokens, or --val-data's first N (default: the last tenth)",
-        )
+        add_paths("--val-data", help="validate on these files, and train on all of --data")
+        add_count("--val-tokens", help="validate on the last N tokens, or on --val-data's first N")
 
 
 def add_record_options(add: Callable[..., object]) -> None:
     """`add` is the add_argument of a parser or of a group."""
-    usual = "(default: the one that the model was tuned with, or a usual name)"
-    add(
-        "--prompt-field",
-        nargs="+",
-        action="extend",
-        metavar="NAME",
-        help=f"the field or column that holds a record's prompt; several are joined {usual}",
-    )
-    add("--answer-field", metavar="NAME", help=f"the one that holds its answer {usual}")
-    add(
-        "--system",
-        metavar="TEXT",
-        help="the system message of each conversation that has none of its own (default: the one "
-        "that the model was tuned with)",
-    )
+    as_tuned = "(default: the one that the model was tuned with)"
+    add("--prompt-field", **FIELDS, help=f"the field or column that holds the prompt {as_tuned}")
+    add("--answer-field", metavar="NAME", help=f"the one that holds the answer {as_tuned}")
+    add("--system", metavar="TEXT", help=f"the system message, where there is none {as_tuned}")
 
 
 def text_encoding(name: str) -> str:
-    try:
+    with suppress(LookupError, ValueError):
         io.TextIOWrapper(io.BytesIO(), name)  # refuses codecs such as "hex" too
         if codecs.lookup(name).name not in NOT_FOR_FILES:
             return codecs.lookup(name).name
-    except (LookupError, ValueError):
-        pass
     raise argparse.ArgumentTypeError(f"{name!r} is not a text encoding; try cp1252")
 
 
 def token_count(text: str) -> int:
-    try:
+    with suppress(ValueError):
         count = float(text.replace(",", "") if text[-4:-3] == "," else text)  # 1e9 or 10,000
-    except ValueError:
-        count = 0.0
-    if not (count.is_integer() and 2 <= count <= 2**53):
-        raise argparse.ArgumentTypeError(f"must be a whole number, at least 2, not {text!r}")
-    return int(count)
+        if count.is_integer() and 2 <= count <= 2**53:
+            return int(count)
+    raise argparse.ArgumentTypeError(f"must be a whole number, at least 2, not {text!r}")

@@ -1,14 +1,12 @@
 """LAMBADA's and HellaSwag's records, as questions worded the way lm-evaluation-harness does."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ..support.errors import UserError
-from .corpus import Source, find_sources
-from .readers.arrow_records import arrow_records, is_table
-from .readers.compression import first_bytes
+from .corpus import find_sources
+from .readers.arrow_records import arrow_records, is_arrow
 from .readers.json_records import json_records
 from .readers.textfile import read_blocks
 
@@ -32,23 +30,20 @@ class Question:
 def read_questions(task: str, file: str | None) -> list[Question]:
     questions = []
     for source in find_sources([ON_THE_HUB[task] if file is None else file], "--task-data")[0]:
-        for number, record in enumerate(_records(source.fetched()), start=1):
+        path, label = source.fetched().path, source.label
+        lines = json_records(read_blocks(path, label, None), label)
+        records: Any = arrow_records(path, label) if is_arrow(path, label) else lines
+        for number, record in enumerate(records, start=1):
             try:
                 questions.append((_lambada if task == "lambada" else _hellaswag)(record))
             except (AttributeError, KeyError, TypeError, ValueError):
                 raise UserError(
-                    f"Record {number:,} of {source.label} is not one of {task}'s, which have "
+                    f"Record {number:,} of {label} is not one of {task}'s, which have "
                     f"{FIELDS[task]}. Give that task's file, from a split that has the answers."
                 ) from None
     if not questions:
         raise UserError(f"{file} holds no records. Give {task}'s file.")
     return questions
-
-
-def _records(source: Source) -> Iterator[Any]:
-    if is_table(first_bytes(source.path, source.label), ""):
-        return arrow_records(source.path, source.label, None, int)
-    return json_records(read_blocks(source.path, source.label, None, int), source.label)
 
 
 def _lambada(record: dict) -> Question:

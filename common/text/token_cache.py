@@ -6,26 +6,25 @@ import os
 import re
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from itertools import groupby, islice
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from ..support.errors import UserError
 from ..support.storage import atomic_write, cache_folder, cache_lock, cache_root, write_text
 from .corpus import Source
-from .documents import Block, Tally, read_text
+from .documents import Block, Progress, Tally, read_text
 from .folders import MAYBE_RECORDS
-from .readers.compression import unpacked
-from .readers.textfile import format_suffix
+from .readers.textfile import format_suffix, unpacked
 from .request import DataRequest
+from .token_files import FileTokens
 from .tokenizer import END_OF_TEXT, Tokenizer
-from .tokens import Shard, Tokens, checked_ids
+from .tokens import Shard, checked_ids, checksum
 
 FORMAT_VERSION = 2
 PIECE_CHARS = 200_000  # twice this stays below the run of spaces at which tiktoken panics
@@ -36,124 +35,80 @@ LARGE_FILE_BYTES = 2**25
 SAFE_CUT = re.compile(r"(?<=\S)[ \t\n]|(?<=[^\W_])[,.。，]|<\|endoftext\|>")
 
 
-@dataclass(frozen=True)
-class Corpus:
-    tokens: Tokens  # uint16, or uint32 for a vocabulary of over 65,536
-    fingerprint: str  # of the tokens, so a file saved another way is still the same data
-    label: str
-    notes: list[str]
-    files: dict[str, str] = field(default_factory=dict)  # each file's label, by its checksums
-    has_fields: bool = False  # some of it came from a field of a record
-
-
-@dataclass(frozen=True)
-class Entry:
-    key: str
-    shard: Shard
-    sha256: str
-    tally: Tally
-    reused: bool
-
-
 def cached_tokens(
-    source: Source,
-    request: DataRequest,
-    tokenizer: Tokenizer,
-    enough: int,
-    progress: Callable[[int], object],
-) -> Entry:
+    source: Source, request: DataRequest, tokenizer: Tokenizer, enough: int, progress: Progress
+) -> FileTokens:
     """The file's tokens: all of them, or at least `enough`."""
-    content = content_hash(source.path, source.label)
-    suffix = format_suffix(source.path.name)
+    content, suffix = content_hash(source), format_suffix(source.path.name)
     reading: tuple = (suffix, request.encoding, list(request.text_field))
-    if request.reader > 2 and suffix in MAYBE_RECORDS:  # other files read as they always have
-        reading += (3 if suffix == ".json" else min(request.reader, 4),)  # 4 changed only CSV
-    key = hashlib.sha256(ascii((tokenizer.fingerprint, reading, content)).encode()).hexdigest()
-    path = cache_folder(f"tokens-v{FORMAT_VERSION}") / f"{key[:32]}.bin"
+    if request.reader == 1 or (request.reader > 2 and suffix in MAYBE_RECORDS):
+        reading += (min(request.reader, 3 if suffix == ".json" else 4),)  # when it last changed
+    key = checksum(ascii((tokenizer.fingerprint, reading, content)))[:32]
+    path = cache_folder(f"tokens-v{FORMAT_VERSION}") / f"{key}.bin"
 
-    def tokenise() -> dict:
-        tally = Tally()
-        text = read_text(source, request, tally, progress)
-        record = write_tokens(path, text, tokenizer, {source: content}, enough)
-        return record | {"format_version": FORMAT_VERSION, "tally": asdict(tally)}
+    def from_the_cache() -> FileTokens | None:
+        with suppress(OSError, ValueError, KeyError, TypeError):  # missing or damaged
+            record = _checked_record(path)
+            tally = Tally(**record["tally"])
+            # What a folder may skip is refused when it is named, and reading it says why.
+            may_skip = source.may_lack_text if tally.not_data else source.may_be_empty
+            if (record["whole"] or record["tokens"] > enough) and (tally.has_text or may_skip):
+                progress(source.size)
+                shard = Shard(path, source.label, record["tokens"], dtype=tokenizer.dtype.str)
+                return FileTokens(shard, record["sha256"], key, tally, reused=True)
+        return None
 
-    def serves(record: dict) -> bool:
-        tally = Tally(**record["tally"])
-        # What a folder may skip is refused when it is named, and reading it says why.
-        is_skipped = tally.not_data and not source.may_lack_text
-        is_empty = not tally.has_text and not source.may_be_empty
-        return (record["whole"] or record["tokens"] > enough) and not is_skipped and not is_empty
-
-    record, reused = cached_record(path, tokenise, serves)
-    if reused:
-        progress(source.path.stat().st_size)
-    shard = Shard(path, source.label, record["tokens"], dtype=record["dtype"])
-    return Entry(path.stem, shard, record["sha256"], Tally(**record["tally"]), reused)
-
-
-def cached_record(
-    path: Path, tokenise: Callable[[], dict], serves: Callable[[dict], bool] = bool
-) -> tuple[dict, bool]:
-    """What the cache says about a file of tokens, and whether the file was there already."""
-    if record := _sound_record(path, serves):
-        return record, True
+    if found := from_the_cache():
+        return found
     with cache_lock(path):
-        if record := _sound_record(path, serves):  # another process has just built it
-            return record, True
-        record = tokenise()
+        if found := from_the_cache():  # another process has just built it
+            return found
+        tally, digest, count = Tally(), hashlib.sha256(), 0
+        # Syncing many small files is slow, and the checksum shows what a power cut has lost.
+        with atomic_write(path, sync=False) as file:
+            blocks = read_text(source, request, tally, progress)
+            for tokens in _tokens_of(blocks, tokenizer, source.label):
+                file.write(tokens.data)
+                digest.update(tokens.data)
+                if (count := count + len(tokens)) > enough:
+                    break
+            if content_hash(source) != content:
+                raise UserError(f"{source.label} changed while it was read. Start again.")
+        shard = Shard(path, source.label, count, dtype=tokenizer.dtype.str)
+        record = {"format_version": FORMAT_VERSION, "tokens": count, "dtype": shard.dtype}
+        record |= {"sha256": digest.hexdigest(), "whole": count <= enough, "tally": asdict(tally)}
         with atomic_write(path.with_suffix(".json"), sync=False) as file:
             file.write(json.dumps(record).encode())
-    return record, False
+    return FileTokens(shard, digest.hexdigest(), key, tally)
 
 
-def _sound_record(path: Path, serves: Callable[[dict], bool]) -> dict | None:
-    with suppress(OSError, ValueError, KeyError, TypeError):  # missing or damaged: build it again
-        record = json.loads(path.with_suffix(".json").read_bytes())
-        width = np.dtype(record.setdefault("dtype", "<u2")).itemsize
-        has_size = path.stat().st_size == width * record["tokens"]
-        if has_size and serves(record) and content_hash(path, str(path)) == record["sha256"]:
-            return record
+def first_releases_tokens(
+    sources: list[Source], request: DataRequest, tokenizer: Tokenizer
+) -> np.ndarray | None:
+    """Release 0.1 cached a whole corpus as one file."""
+    contents = [(content_hash(source), source.path.suffixes[-2:]) for source in sources]
+    key = checksum(repr((tokenizer.fingerprint, request.encoding, contents)))[:32]
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        _checked_record(path := cache_root() / "tokens-v1" / f"{key}.bin")
+        return np.memmap(path, tokenizer.dtype, mode="r")
     return None
 
 
-def tokenising_bar(size: int) -> tqdm:
-    return tqdm(desc="Tokenising", total=size, unit="B", unit_scale=True, delay=1, disable=None)
-
-
-def write_tokens(
-    path: Path,
-    text: Iterable[Block],
-    tokenizer: Tokenizer,
-    contents: dict[Source, str],
-    enough: int,
-) -> dict:
-    """`contents` has the hash that each source had before it was read."""
-    digest, count = hashlib.sha256(), 0
-    # Syncing each of many small files is slow, and the checksum shows what a power cut has lost.
-    with atomic_write(path, sync=False) as file:
-        for tokens in _tokens_of(text, tokenizer, next(iter(contents)).label):
-            file.write(tokens.data)
-            digest.update(tokens.data)
-            if (count := count + len(tokens)) > enough:
-                break
-        for source, content in contents.items():
-            if content_hash(source.path, source.label) != content:
-                raise UserError(
-                    f"{source.label} changed while it was read. Start again once it is written."
-                )
-    record = {"tokens": count, "sha256": digest.hexdigest(), "whole": count <= enough}
-    return record | {"dtype": tokenizer.dtype.str}
+def _checked_record(path: Path) -> dict:
+    """What the cache says about a file of tokens."""
+    record = json.loads(path.with_suffix(".json").read_bytes())
+    size = record["tokens"] * np.dtype(record.get("dtype", "<u2")).itemsize
+    if path.stat().st_size != size or content_hash(Source(path, str(path))) != record["sha256"]:
+        raise ValueError("the file is damaged")
+    return record
 
 
 def _tokens_of(blocks: Iterable[Block], tokenizer: Tokenizer, label: str) -> Iterator[np.ndarray]:
     end, last = tokenizer.end_of_text, None
     for is_text, group in groupby(blocks, lambda block: isinstance(block, str)):
+        if is_text and tokenizer.ids_only:
+            raise UserError(f"{label} is text, and {tokenizer.name} knows only ids. Give tokens.")
         if is_text:
-            if tokenizer.ids_only:
-                raise UserError(
-                    f"{label} is text, and the tokenizer {tokenizer.name} knows only ids. "
-                    "Give files of tokens."
-                )
             yield from encode_stream(map(str, group), tokenizer)
             continue
         for row in group:  # a row may bring its own end-of-text token
@@ -217,14 +172,14 @@ def _cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, str]:
     return outside_added_tokens(start + 2 * PIECE_CHARS), ""
 
 
-def content_hash(path: Path, label: str) -> str:
+def content_hash(source: Source) -> str:
     """A large file's hash is remembered for as long as the file system shows it untouched."""
-    with unpacked(path, label) as (file, _):
-        stat = path.stat()
+    with unpacked(source.path, source.label) as (file, _):
+        stat = source.path.stat()
         # A file changed just now could change again within one tick of its timestamp.
         is_settled = stat.st_size >= LARGE_FILE_BYTES and time.time() - stat.st_ctime >= 3
-        stamp = (path.resolve(), stat.st_ino, stat.st_size, stat.st_mtime, stat.st_ctime)
-        memo = cache_root() / "hashes" / hashlib.sha256(repr(stamp).encode()).hexdigest()
+        stamp = (source.path.resolve(), stat.st_ino, stat.st_size, stat.st_mtime, stat.st_ctime)
+        memo = cache_root() / "hashes" / checksum(repr(stamp))
         if is_settled and memo.exists():
             return memo.read_text(encoding="ascii", errors="replace")
         digest = hashlib.sha256()

@@ -1,13 +1,14 @@
 """Ready-made tokens, used where they lie: nanoGPT's and llm.c's .bin, and build-nanogpt's .npy."""
 
 import re
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from ..support.errors import UserError, first_line
 from .corpus import Source
-from .readers.compression import compression_of, first_bytes
-from .readers.textfile import BINARY_FORMATS, BOMS
+from .documents import Tally
+from .readers.textfile import BINARY_FORMATS, BOMS, compression_of, unpacked
 from .tokenizer import MAX_VOCAB_SIZE, Tokenizer
 from .tokens import Shard, TokenChain, digest, sample
 
@@ -17,50 +18,58 @@ NPY_MAGIC = b"\x93NUMPY"
 CHECKED_WINDOWS = 32
 
 
-def holds_tokens(source: Source) -> bool:
-    head = first_bytes(source.path, source.label)
-    if head.startswith(NPY_MAGIC) or int.from_bytes(head[:4], "little") in LLMC_DTYPES:
-        return True
-    if source.path.suffix.lower() != ".bin" or head.startswith((*BINARY_FORMATS, *BOMS)):
-        return False
-    # Letters would pass for ids. But common ids are small, so their high bytes are control codes.
-    return bool(re.search(rb"[\x00-\x08\x0e-\x1a]", head)) and not compression_of(head)
+@dataclass(frozen=True)
+class FileTokens:
+    """One file's tokens, whether they came ready-made or are in the cache."""
+
+    shard: Shard
+    checksum: str
+    key: str = ""  # in the cache
+    tally: Tally = field(default_factory=Tally)
+    reused: bool = False
+    doubt: str = ""  # why these may not be the tokenizer's ids
 
 
-def find_shard(source: Source, vocab_size: int = MAX_VOCAB_SIZE) -> Shard:
-    path, label = source.path, source.label
-    head, size = first_bytes(path, label), path.stat().st_size
+def find_shard(source: Source, vocab_size: int = MAX_VOCAB_SIZE) -> Shard | None:
+    """None if the file does not hold tokens."""
+    path, label, size = source.path, source.label, source.size
+    with unpacked(path, label) as (file, _):
+        head = file.read(4096)
     if head.startswith(NPY_MAGIC):
         return _npy_shard(source)
     if dtype := LLMC_DTYPES.get(int.from_bytes(head[:4], "little")):
         count = int.from_bytes(head[8:12], "little")
         if size != LLMC_HEADER_BYTES + count * np.dtype(dtype).itemsize:
-            raise UserError(
-                f"{label} is cut short or damaged: its header promises {count:,} tokens, and it "
-                f"has {size:,} bytes. Fetch it again."
-            )
+            raise UserError(f"{label} promises {count:,} tokens in {size:,} bytes. Fetch it again.")
         return Shard(path, label, count, LLMC_HEADER_BYTES, dtype)
+    is_something_else = head.startswith((*BINARY_FORMATS, *BOMS)) or compression_of(head)
+    # Letters would pass for ids. But common ids are small, so their high bytes are control codes.
+    has_control_codes = re.search(rb"[\x00-\x08\x0e-\x1a]", head)
+    if path.suffix.lower() != ".bin" or is_something_else or not has_control_codes:
+        return None
     if size % 2:
         raise UserError(f"{label} is cut short, or is not 16-bit tokens. Fetch or make it again.")
     width = _width(head, size, vocab_size)
     return Shard(path, label, size // width, dtype=f"<u{width}")
 
 
-def check_ids(shard: Shard, tokenizer: Tokenizer) -> tuple[str, int, str]:
-    """Judge by a sample. Gives its digest, its highest id, and any doubt that these are ids."""
+def checked_shard(shard: Shard, tokenizer: Tokenizer) -> FileTokens:
+    """Judge by a sample whether these are the tokenizer's ids."""
     ids = sample(TokenChain([shard], tokenizer.vocab_size), CHECKED_WINDOWS)
     highest = int(ids.max(initial=0))
     never_merged = highest < 256 < np.count_nonzero(ids) and bool(tokenizer.merges)
     # nanoGPT writes meta.pkl for a table of characters. Unpickling it could run any code.
     has_own_table = shard.path.with_name("meta.pkl").exists() and highest < tokenizer.vocab_size / 2
     if (never_merged or has_own_table) and not tokenizer.ids_only:
-        name = "GPT-2" if tokenizer.name == "gpt2" else f"the tokenizer {tokenizer.name}"
         raise UserError(
-            f"{shard.label} has no id above {highest:,}: these are not {name}'s ids, but probably "
-            "those of single characters. Give --data the source text, or give the number of "
-            "different ids in --vocab-size."
+            f"{shard.label} has no id above {highest:,}: these are not {tokenizer.name}'s ids, but "
+            "probably those of single characters. Give --data the source text, or give the number "
+            "of different ids in --vocab-size."
         )
-    return f"{shard.count}:{digest(ids)}", highest, _why_not_tokens(ids, shard)
+    doubt = _why_not_tokens(ids, shard)
+    if 0 < highest < tokenizer.vocab_size // 8 and shard.count > tokenizer.vocab_size:
+        doubt = doubt or f"no id above {highest:,} was seen, of {tokenizer.vocab_size:,}"
+    return FileTokens(shard, f"{shard.count}:{digest(ids)}", doubt=doubt)
 
 
 def _why_not_tokens(ids: np.ndarray, shard: Shard) -> str:

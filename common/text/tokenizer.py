@@ -5,7 +5,6 @@ the tokenizer itself calls that token.
 """
 
 import copy
-import hashlib
 import json
 import os
 import re
@@ -19,10 +18,9 @@ import tiktoken
 
 from ..support.errors import UserError, first_line
 from . import tokenizer_json as spec
-from .download import Fetch, file_in
-from .hub import hub_file
+from .download import Fetch, file_in, hub_file
 from .tokenizer_json import END_OF_TEXT as END_OF_TEXT
-from .tokens import token_dtype
+from .tokens import checksum, token_dtype
 from .wording import printable, quoted
 
 MAX_VOCAB_SIZE = 2**20  # of a tokenizer that --vocab-size makes
@@ -33,6 +31,7 @@ OFFLINE_ROUTES = (
     "and merges.txt in it. HF_ENDPOINT selects a mirror."
 )
 USUAL_END_TOKENS = ("</s>", "<|end_of_text|>", "<eos>", "[EOS]", "[SEP]", END_OF_TEXT)
+BPE_FILES = (("vocab.json", "merges.txt"), ("encoder.json", "vocab.bpe"))  # the Hub's, OpenAI's
 ROLES = ("bos", "eos", "pad")
 
 
@@ -83,7 +82,7 @@ class Tokenizer:
                 name, pat_str=pattern, mergeable_ranks=ranks, special_tokens=self.added
             )
         identity = "\n".join([*sorted(vocab, key=vocab.__getitem__), *rules])
-        self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:16]
+        self.fingerprint = checksum(identity)[:16]
 
     def encode(self, text: str) -> np.ndarray:
         """The tokens as uint16, or as uint32 for a vocabulary of over 65,536."""
@@ -186,17 +185,15 @@ def load_tokenizer(name: str) -> Tokenizer:
         vocab = {character: byte for byte, character in spec.byte_spellings().items()}
         return Tokenizer("bytes", {**vocab, END_OF_TEXT: 256}, [])
     if name == "gpt2":
-        vocab_file = hub_file(GPT2_REPO, "vocab.json", OFFLINE_ROUTES)
-        return _gpt2(vocab_file, hub_file(GPT2_REPO, "merges.txt", OFFLINE_ROUTES))
+        return _gpt2(*(hub_file(GPT2_REPO, file, OFFLINE_ROUTES) for file in BPE_FILES[0]))
     path = Path(os.path.expanduser(name)).resolve()  # noqa: PTH111 (Path's raises for ~nobody)
     folder = path.parent if path.name == "tokenizer.json" else path
-    tokenizer = find_tokenizer(str(folder), partial(file_in, folder))
-    if tokenizer is None:
-        raise UserError(
-            f"--tokenizer {quoted(name)} is not gpt2, bytes, or a folder with tokenizer.json or "
-            "with vocab.json and merges.txt."
-        )
-    return tokenizer
+    if tokenizer := find_tokenizer(str(folder), partial(file_in, folder)):
+        return tokenizer
+    raise UserError(
+        f"--tokenizer {quoted(name)} is not gpt2, bytes, or a folder with tokenizer.json or "
+        "with vocab.json and merges.txt."
+    )
 
 
 @cache
@@ -224,15 +221,13 @@ def find_tokenizer(name: str, fetch: Fetch) -> Tokenizer | None:
             definition["added_tokens"].append(spec.added_token(END_OF_TEXT, vocab[END_OF_TEXT]))
         return Tokenizer(name, vocab, spec.merges_of(definition), definition, config, generation)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(
-            f"The tokenizer in {printable(name)} is damaged ({printable(first_line(error))}). "
-            "Fetch its files again, or use another."
-        ) from None
+        fault = f"The tokenizer in {name} is damaged ({first_line(error)})"
+        raise UserError(f"{printable(fault)}. Fetch its files again, or use another.") from None
 
 
 def _older_definition(fetch: Fetch, config: dict) -> dict | None:
-    """From a vocabulary and a list of merges, by the Hub's file names or by OpenAI's."""
-    for vocab_name, merges_name in (("vocab.json", "merges.txt"), ("encoder.json", "vocab.bpe")):
+    """From a vocabulary and a list of merges."""
+    for vocab_name, merges_name in BPE_FILES:
         if (vocab_file := fetch(vocab_name)) and (merges_file := fetch(merges_name)):
             break
     else:
@@ -278,9 +273,8 @@ def _complete(definition: dict, config: dict) -> dict[str, int]:
 
 def _generation_settings(fetch: Fetch, vocab: dict[str, int]) -> dict:
     keys, model = [f"{role}_token_id" for role in ROLES], _json_file(fetch, "config.json")
-    settings: dict = {key: model.get(key) for key in keys} | _json_file(
-        fetch, "generation_config.json"
-    )
+    settings: dict = {key: model.get(key) for key in keys}
+    settings |= _json_file(fetch, "generation_config.json")
     known = set(vocab.values())
     for key in keys:  # transformers writes GPT-2's ids for any vocabulary, unless it is told others
         if not known.issuperset(np.ravel(settings[key]).tolist()):

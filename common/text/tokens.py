@@ -30,9 +30,7 @@ class Shard:
         try:
             return np.memmap(self.path, self.dtype, "r", self.offset, (self.count,))
         except (OSError, ValueError):
-            raise UserError(
-                f"The tokens of {self.label} were removed or cut while in use. Start again."
-            ) from None
+            raise UserError(f"The tokens of {self.label} are gone or cut. Start again.") from None
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
@@ -126,5 +124,12 @@ def share_found_in(train: Tokens, validation: Tokens, end: int, byte_lengths: np
     return len(found) / max(len(passages), 1)
 
 
-def digest(tokens: np.ndarray) -> str:
-    return hashlib.sha256(np.ascontiguousarray(tokens).data).hexdigest()
+def digest(tokens: Tokens) -> str:
+    content = hashlib.sha256()
+    for block in tokens.blocks() if isinstance(tokens, TokenChain) else [tokens]:
+        content.update(np.ascontiguousarray(block).data)
+    return content.hexdigest()
+
+
+def checksum(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()

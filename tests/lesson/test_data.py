@@ -13,8 +13,7 @@ from common.config import Speedups
 from common.data import TrainingData, with_divisors
 from common.distributed import World
 from common.model import GPTModel
-from common.text.dataset import Dataset
-from common.text.token_cache import Corpus
+from common.text.dataset import Corpus, Dataset
 from helpers import CPU, QUICK, SMALL, TUNED, run_settings, spawn
 
 

@@ -18,10 +18,11 @@ from test_text_files import BYTES, TEXT, opened, read, write
 from common.support.errors import UserError
 from common.text import dataset, token_cache
 from common.text.corpus import builtin_text
-from common.text.dataset import open_dataset, training_bytes
+from common.text.dataset import open_dataset
 from common.text.request import DataRequest, add_data_options
 from common.text.tokenizer import END_OF_TEXT, Tokenizer
 from common.text.tokens import TokenChain
+from common.text.volume import training_bytes
 
 TESTS = Path(__file__).parents[1]
 REUSED = "tokens reused from the cache"

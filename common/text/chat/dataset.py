@@ -11,22 +11,13 @@ from tqdm import tqdm
 
 from ...support.errors import UserError
 from ..corpus import Source, split_sources
-from ..dataset import Corpus, Dataset
+from ..dataset import FLATTERED, Corpus, Dataset
 from ..documents import read_records
-from ..readers.fields import folded, value_of
 from ..request import DataRequest
 from ..tokenizer import Tokenizer
+from ..tokens import checksum
 from ..wording import printable, quoted, some_of
-from .messages import (
-    ANSWER,
-    CONTEXT,
-    CONVERSATION,
-    FIELDS,
-    QUESTION,
-    Messages,
-    Unusable,
-    messages_of,
-)
+from .messages import FIELDS, Messages, Unusable, has_fields, messages_of, what_it_lacks
 from .template import Template, tuned_with, with_template
 
 MOST_TOKENS = 2**28  # all are held in memory
@@ -76,30 +67,24 @@ def open_instructions(request: DataRequest, tokenizer: Tokenizer, limit: int) ->
         train, held = records, read_instructions(val_sources, whole, tokenizer, limit, val_notes)
         notes += [f"validation: {note}" for note in val_notes]
     elif len(records) < 2:
-        why = "".join(f" We {note}." for note in notes if note.startswith("left out"))
-        raise UserError(
-            f"{label} has one usable record, and validation needs another.{why or ' Add more.'}"
-        )
+        why = " ".join(f"We {n}." for n in notes if n.startswith("left out")) or "Add more."
+        raise UserError(f"{label} has one usable record, and validation needs another. {why}")
     else:
         train, held = _split(records, request.reader)
     seen = set(map(_question, train))
     if repeated := sum(_question(record) in seen for record in held):
-        notes.append(
-            f"warning: the questions of {repeated:,} of the {len(held):,} validation records are "
-            "also trained on, so the validation loss will flatter the model"
-        )
+        questions = f"the questions of {repeated:,} of the {len(held):,} validation records"
+        notes.append(f"warning: {questions} are also trained on, {FLATTERED}")
     content = hashlib.sha256(repr(len(train)).encode())
     for record in (*train, *held):
         content.update(record.tokens.tobytes() + record.learnt.tobytes())
-    tokens, fingerprint = np.concatenate([r.tokens for r in records]), content.hexdigest()
-    corpus = Corpus(tokens, fingerprint, label, [])
+    corpus = Corpus(np.concatenate([r.tokens for r in records]), content.hexdigest(), label, [])
     fields = {"prompt_field": list(request.prompt_field), "answer_field": request.answer_field}
-    return InstructionSet(corpus, train, held, fingerprint, notes, fields=fields)
+    return InstructionSet(corpus, train, held, corpus.fingerprint, notes, fields)
 
 
-def _question(record: Record) -> bytes:
-    asked = [message["content"] for message in record.messages if message["role"] != "assistant"]
-    return hashlib.sha256(ascii(asked).encode()).digest()
+def _question(record: Record) -> str:
+    return checksum(ascii([m["content"] for m in record.messages if m["role"] != "assistant"]))
 
 
 def _split(records: list[Record], rules: int) -> tuple[list[Record], list[Record]]:
@@ -130,9 +115,8 @@ def tuned_on(records: InstructionSet, tokenizer: Tokenizer) -> Tokenizer:
         habits["system" if is_default else "example_system"] = first
     if Template(tokenizer).can_think:
         answers = (record.messages[-1] for record in records.train)
-        habits["thinking"] = any(
-            "reasoning_content" in m or "</think>" in m["content"] for m in answers
-        )
+        thoughts = ("reasoning_content" in m or "</think>" in m["content"] for m in answers)
+        habits["thinking"] = any(thoughts)
     return with_template(tokenizer, **habits)
 
 
@@ -167,10 +151,7 @@ def read_instructions(
             notes.append(f"stopped after {len(records):,} records, as --max-tokens asks")
             break
         if total > MOST_TOKENS:
-            raise UserError(
-                f"The records have over {MOST_TOKENS:,} tokens, which is more than we hold in "
-                "memory. Read only the first ones, with --max-tokens."
-            )
+            raise UserError(f"The records have over {MOST_TOKENS:,} tokens. Use --max-tokens.")
         records.append(Record(tokens[:end], learnt[:end], messages, file))
         if thoughts := [m["reasoning_content"] for m in messages if "reasoning_content" in m]:
             text = template.render(messages)
@@ -208,7 +189,7 @@ def read_conversations(
     """
     unread: Counter[str] = Counter()
     try:
-        for source in (source.fetched() for source in sources):
+        for source in map(Source.fetched, sources):
             rows = _rows(source, request, tuned_with(tokenizer), notes, to_answer)
             for number, (row, naming) in enumerate(rows, start=1):
                 place, rest = f"number {number:,} of {source.label}", set[str]()
@@ -230,13 +211,19 @@ def _rows(
     asked = [name for name in (*request.prompt_field, request.answer_field) if name]
     own_prompt, own_answer = habits.get("prompt_field", []), habits.get("answer_field")
     names = [name for name in (*FIELDS, *asked, *own_prompt, own_answer) if name]
-    for number, row in enumerate(filter(None, read_records(source, request, names))):
+    records = read_records(source, replace(request, text_field=names))  # they show the header
+    if records is None and not source.may_be_empty:  # else it merely lies in the folder
+        raise UserError(
+            f"{source.label} holds {'plain text' if source.size else 'nothing'}, not records. Give "
+            "a .json, .jsonl, .csv, .tsv, .parquet or .arrow file, or train on it with --data."
+        )
+    for number, row in enumerate(filter(None, records or ())):
         if number == 0 and isinstance(row, dict):
-            if own_prompt and _has(row, *own_prompt) and not request.prompt_field:
+            if own_prompt and has_fields(row, *own_prompt) and not request.prompt_field:
                 request = replace(request, prompt_field=own_prompt)
-            if own_answer and _has(row, own_answer) and not request.answer_field:
+            if own_answer and has_fields(row, own_answer) and not request.answer_field:
                 request = replace(request, answer_field=own_answer)
-            if fault := _what_it_lacks(row, request, to_answer):
+            if fault := what_it_lacks(row, request, to_answer):
                 if source.may_lack_text:
                     notes.append(f"skipped {source.label}, which holds no instructions")
                     return
@@ -248,32 +235,11 @@ def _rows(
         yield row, request
 
 
-def _has(row: dict, *names: str) -> bool:
-    spelt = set(map(folded, row))
-    return all(folded(name) in spelt or value_of(row, name) is not None for name in names)
-
-
-def _what_it_lacks(row: dict, request: DataRequest, to_answer: bool) -> str:
-    answer = None if to_answer else request.answer_field
-    for name in filter(None, (*request.prompt_field, answer)):
-        if not _has(row, name):
-            return f"no field {quoted(name)}"
-    usual = (*QUESTION, *CONTEXT) if to_answer else (*ANSWER, "instruction")
-    is_named = request.prompt_field if to_answer else answer
-    if is_named or any(_has(row, name) for name in (*CONVERSATION, *usual)):
-        return ""
-    return "no instruction and output, prompt and completion, messages or conversations"
-
-
 def marked_text(record: Record, tokenizer: Tokenizer) -> str:
     """The record as the model sees it, with [[ and ]] around each part that is learnt."""
-    text = ""
-    for learnt, run in groupby(
-        zip(record.learnt, record.tokens, strict=True), lambda pair: pair[0]
-    ):
-        part = b"".join(tokenizer.token_bytes(int(token)) for _, token in run).decode(
-            errors="replace"
-        )
+    text, pairs = "", zip(record.learnt, record.tokens.tolist(), strict=True)
+    for learnt, run in groupby(pairs, lambda pair: pair[0]):
+        part = b"".join(tokenizer.token_bytes(token) for _, token in run).decode(errors="replace")
         text += f"[[{shortened(part)}]]" if learnt else shortened(part)
     return text
 

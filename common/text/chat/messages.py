@@ -54,6 +54,22 @@ def messages_of(
     return messages
 
 
+def has_fields(record: dict, *names: str) -> bool:
+    spelt = set(map(folded, record))
+    return all(folded(name) in spelt or value_of(record, name) is not None for name in names)
+
+
+def what_it_lacks(record: dict, request: DataRequest, to_answer: bool) -> str:
+    answer = None if to_answer else request.answer_field
+    if missing := [n for n in (*request.prompt_field, answer) if n and not has_fields(record, n)]:
+        return f"no field {quoted(missing[0])}"
+    usual = (*QUESTION, *CONTEXT) if to_answer else (*ANSWER, "instruction")
+    is_named = request.prompt_field if to_answer else answer
+    if is_named or any(has_fields(record, name) for name in (*CONVERSATION, *usual)):
+        return ""
+    return "no instruction and output, prompt and completion, messages or conversations"
+
+
 def is_answer(message: dict[str, Any]) -> bool:
     return message["role"] == "assistant" and bool(message["content"]) and "weight" not in message
 

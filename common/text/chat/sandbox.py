@@ -1,10 +1,12 @@
 """A chat template is a program that may come from anyone, so it runs within limits."""
 
+import json
 import time
 from collections.abc import Sized
+from functools import partial
 from typing import Any
 
-from jinja2 import nodes, pass_context
+from jinja2 import ext, nodes, pass_context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ...support.errors import UserError
@@ -13,8 +15,8 @@ MOST_CHARACTERS = 100_000  # of its source, and of what it may add to a conversa
 MOST_SECONDS = 2  # of the processor's time, for one conversation
 
 
-def _over_limit(what: str) -> UserError:
-    return UserError(f"The model's chat template {what}, which is the limit. Use --template plain.")
+def template_error(fault: str) -> UserError:
+    return UserError(f"The model's chat template {fault}. Use --template plain.")
 
 
 class LimitedTemplate(ImmutableSandboxedEnvironment):
@@ -22,14 +24,13 @@ class LimitedTemplate(ImmutableSandboxedEnvironment):
 
     intercepted_binops = frozenset(["*", "**"])
 
-    def __init__(self, source: str, filters: dict, names: dict) -> None:
+    def __init__(self, source: str, names: dict) -> None:
         if len(source) > MOST_CHARACTERS:
-            raise _over_limit(f"has over {MOST_CHARACTERS:,} characters")
-        super().__init__(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
+            raise template_error(f"has over {MOST_CHARACTERS:,} characters")
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols])
+        self.filters["tojson"] = partial(json.dumps, ensure_ascii=False)  # as transformers has it
         # A filter that takes the context is never run ahead, while the template is compiled.
-        self.filters |= filters | {"checked": pass_context(lambda _, value: self._checked(value))}
+        self.filters["checked"] = pass_context(lambda _, value: self._checked(value))
         tree = self.parse(source)
         for loop in list(tree.find_all(nodes.For)):
             loop.iter = nodes.Filter(loop.iter, "checked", [], [], None, None)
@@ -38,7 +39,7 @@ class LimitedTemplate(ImmutableSandboxedEnvironment):
         tree.set_environment(self)
         self._template = self.from_string(tree, names)
 
-    def render(self, **values: object) -> str:
+    def render(self, values: dict) -> str:
         self._deadline = time.thread_time() + MOST_SECONDS
         self._longest = MOST_CHARACTERS + 4 * len(str(values))
         text = ""
@@ -64,6 +65,6 @@ class LimitedTemplate(ImmutableSandboxedEnvironment):
 
     def _check(self, length: int) -> None:
         if length > self._longest:
-            raise _over_limit(f"adds over {MOST_CHARACTERS:,} characters to a conversation")
+            raise template_error(f"adds over {MOST_CHARACTERS:,} characters to a conversation")
         if time.thread_time() > self._deadline:
-            raise _over_limit(f"runs for over {MOST_SECONDS} seconds on one conversation")
+            raise template_error(f"runs for over {MOST_SECONDS} seconds on one conversation")

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Sequence
 from datetime import date, datetime
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -34,7 +34,6 @@ TEMPLATES = {
     ),
 }
 MARK = "\ue000"  # stands for an answer while we look for its place in the text
-ADVICE = "Use --template plain."
 
 
 def with_template(
@@ -84,9 +83,8 @@ def _defaults(habits: dict) -> str:
         source += "{% if messages[0].role != 'system' %}{% set messages = "
         source += "[{'role': 'system', 'content': " + text + "}] + messages %}{% endif %}"
     if habits.get("thinking") is False:
-        source += (
-            "{% if enable_thinking is undefined %}{% set enable_thinking = false %}{% endif %}"
-        )
+        source += "{% if enable_thinking is undefined %}"
+        source += "{% set enable_thinking = false %}{% endif %}"
     return source
 
 
@@ -103,7 +101,7 @@ class Template:
     def __init__(self, tokenizer: Tokenizer) -> None:
         from jinja2 import TemplateError
 
-        from .sandbox import LimitedTemplate
+        from .sandbox import LimitedTemplate, template_error
 
         self.tokenizer, config = tokenizer, tokenizer.config
         source = _source(config)
@@ -116,27 +114,21 @@ class Template:
         names |= tokenizer.named_tokens() | {"tools": None, "documents": None}
         question = {"role": "user", "content": "?"}
         try:
-            self._template = LimitedTemplate(source, {"tojson": _to_json}, names)
+            self._template = LimitedTemplate(source, names)
             sample = self.render([question, {"role": "assistant", "content": MARK}])
         except (TemplateError, SyntaxError, RecursionError, Unusable) as error:
-            raise UserError(
-                f"The chat template of {tokenizer.name} fails ({first_line(error)}). {ADVICE}"
-            ) from None
+            raise template_error(f"fails ({first_line(error)})") from None
         after = tokenizer.encode_chat(sample.partition(MARK)[2]).tolist()
         ends = [token for token in after if token in tokenizer.special.values()]
         if not ends:
-            raise UserError(
-                f"The chat template of {tokenizer.name} puts no end token after an answer, so "
-                f"the model could not learn to stop. {ADVICE}"
-            )
+            raise template_error("puts no end token after an answer, so no model would stop")
         self.end_token: int = ends[0]
 
     def render(self, messages: Messages, to_answer: bool = False, **switches: bool) -> str:
         """`to_answer` adds the opening of the assistant's turn."""
+        values = {"messages": messages, "add_generation_prompt": to_answer, **switches}
         try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=to_answer, **switches
-            )
+            return self._template.render(values)
         except UserError:  # a limit ends the run, or every record would take as long
             raise
         except Exception as error:  # it is a program, and may raise anything
@@ -180,10 +172,6 @@ def _shared_length(one: Sequence, other: Sequence) -> int:
     """Of the opening that both have."""
     differing = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(differing, min(len(one), len(other)))
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 def _refuse(message: str) -> NoReturn:

@@ -11,6 +11,7 @@ from ...support.errors import UserError
 from ..wording import quoted
 from . import fields
 from .fields import folded
+from .textfile import lines_of
 
 DELIMITERS = ",;\t|"
 LINES_TO_JUDGE_BY = 200
@@ -21,7 +22,7 @@ def csv_records(
 ) -> Iterator[dict | None]:
     """None stands for a row that is no record: a title, or the header once more."""
     csv.field_size_limit(max(csv.field_size_limit(), fields.MAX_RECORD_CHARS))
-    lines = _lines(blocks, label)
+    lines = lines_of(blocks, label)
     head = list(islice(lines, LINES_TO_JUDGE_BY))
     names = {folded(name) for name in wanted or fields.TEXT_NAMES}
     dialect, header_row = _layout(head, suffix, names, rules)
@@ -33,7 +34,7 @@ def csv_records(
             if number == header_row:
                 header = _header(row, names, label)
             elif number < header_row or [cell.strip() for cell in row] == header:
-                yield from [None] * _is_filled(row)
+                yield from [None] if _is_filled(row) else []
             elif _is_filled(row[len(header) :]):
                 raise UserError(
                     f"{label}, line {line:,}, has {len(row)} cells under a header of {len(header)}."
@@ -62,16 +63,12 @@ def _layout(head: list[str], suffix: str, names: set[str], rules: int) -> tuple[
         if not well_quoted and delimiter == "\t":  # much TSV is written with no quoting at all
             dialect["quoting"] = csv.QUOTE_NONE
         named = [i for i, row in enumerate(rows[:20]) if names & set(map(folded, row))]
-        if rules > 3:
-            place = _first_after_titles(rows, named)
-            named = [place] if place in named else []
-        else:
-            place = _header_by_rules_2_and_3(rows, named, rules)
+        place = _first_after_titles(rows, named) if rules > 3 else _old_header(rows, named, rules)
         header = rows[place] if rows else []
         if len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]):
             dialect["skipinitialspace"] = True
         fitting = sum(len(row) == len(header) for row in rows) / max(sum(map(bool, rows)), 1)
-        score = (bool(named), len(header) > 1 and fitting > 0.5, fitting, well_quoted)
+        score = (place in named, len(header) > 1 and fitting > 0.5, fitting, well_quoted)
         is_exact = rules > 3 and well_quoted and len(header) > 1 and fitting == 1
         trials.append(((is_exact, *score), dialect, place))
     return max(trials, key=lambda trial: trial[0])[1:]
@@ -120,23 +117,10 @@ def _is_filled(row: list[str]) -> bool:
     return any(map(str.strip, row))
 
 
-def _lines(blocks: Iterable[str], label: str) -> Iterator[str]:
-    rest: list[str] = []
-    for block in blocks:
-        *lines, last = block.split("\n")  # splitlines would also cut at U+2028
-        for line in lines:
-            yield "".join([*rest, line, "\n"]).removeprefix("\ufeff")
-            rest = []
-        rest.append(last)
-        if sum(map(len, rest)) > fields.MAX_RECORD_CHARS:
-            raise fields.too_long(label)
-    yield "".join(rest)
-
-
 # Earlier rules misread some valid files. A run that began with them needs its tokens to resume.
 
 
-def _header_by_rules_2_and_3(rows: list[list[str]], named: list[int], rules: int) -> int:
+def _old_header(rows: list[list[str]], named: list[int], rules: int) -> int:
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
     usual = _commonest(filled)
     full = [place for place, count in enumerate(filled) if count >= usual]

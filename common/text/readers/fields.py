@@ -1,6 +1,7 @@
 """Which field of a record is the text, and how its value becomes a document."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import compress
 
 from ...support.errors import UserError
@@ -58,7 +59,7 @@ def choose_fields(records: Sequence[dict], wanted: Sequence[str], label: str) ->
         if candidates:
             break
     for name in filter(None, map(spelt, ID_NAMES)):
-        if any(as_ids(record, name) for record in records):
+        if any(ids_in(record, [name]) for record in records):
             return [name]
     likely = [name for name in names if name in prose or not texts[name]] if prose else worded
     example = " ".join(map(quoted, likely[:4] or ["NAME"]))
@@ -90,20 +91,22 @@ def as_text(value: object) -> str:
     if isinstance(value, list):
         return "\n".join(filter(None, map(_list_item, value)))
     if isinstance(value, bytes):  # older Parquet writers leave strings unmarked
-        try:
+        with suppress(UnicodeDecodeError):
             return value.decode()
-        except UnicodeDecodeError:
-            return ""
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     return str(value) if is_number and value == value else ""  # pandas writes NaN for a gap
 
 
-def as_ids(record: dict, name: str) -> list[int]:
-    """The token ids in a field, less any padding. Empty for a value that holds none."""
-    ids, mask = value_of(record, name), record.get(MASK)
-    if not isinstance(ids, list) or set(map(type, ids)) != {int}:
-        return []
-    return list(compress(ids, mask)) if isinstance(mask, list) and len(mask) == len(ids) else ids
+def ids_in(record: object, names: Sequence[str]) -> list[int]:
+    """The token ids in these fields, less any padding."""
+    found: list[int] = []
+    for name in names:
+        if isinstance(record, dict) and isinstance(ids := value_of(record, name), list):
+            mask = record.get(MASK)
+            is_padded = isinstance(mask, list) and len(mask) == len(ids)
+            if set(map(type, ids)) == {int}:
+                found += compress(ids, record[MASK]) if is_padded else ids
+    return found
 
 
 def _list_item(item: object) -> str:

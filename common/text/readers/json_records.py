@@ -3,33 +3,33 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
 from ...support.errors import UserError
 from . import fields
+from .textfile import format_suffix
 
 BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")  # files joined with cat keep their byte-order marks
 CONVERSATION_LINES = re.compile(r'\s*\[\s*\{\s*"(role|from)".*\]\s*\n\s*\[')
 WRAPPERS = ("data", "records", "items", "rows", "results", "documents", "examples", "train")
 
 
-def starts_with_record(head: str) -> bool:
-    try:
-        first = json.loads(head.lstrip().partition("\n")[0])
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(first, dict) and isinstance(first.get("text"), str)
+def looks_like_json_lines(name: str, head: str) -> bool:
+    """By the file's ending, or by a first line that is a record with a text."""
+    if format_suffix(name) in (".json", ".jsonl", ".ndjson"):
+        return True
+    with suppress(ValueError, RecursionError, TypeError, KeyError):
+        return isinstance(json.loads(head.lstrip().partition("\n")[0])["text"], str)
+    return False
 
 
 def json_records(blocks: Iterator[str], label: str, refuse_table: bool = False) -> Iterator[object]:
     for number, value in enumerate(_values(blocks, label)):
         is_checked = refuse_table and number == 0 and isinstance(value, dict)
         if is_checked and (_split_rows(value) or _keyed_rows(value, set(), is_whole_file=False)):
-            raise UserError(
-                f"{label} holds a whole table, as pandas saves one without lines=True, and not a "
-                "record on each line. Give it a name that ends in .json."
-            )
+            raise UserError(f"{label} holds a whole table. Give it a name that ends in .json.")
         rows = _wrapped_rows(value)
         yield from [value] if rows is None else rows
 
@@ -61,12 +61,10 @@ def _wrapped_rows(value: object) -> list | None:
 
 def _split_rows(value: Any) -> list | None:
     """{"columns": [name, ...], "data": [[cell, ...], ...]}"""
-    try:
+    with suppress(KeyError, TypeError, ValueError):
         names = [str(name) for name in value["columns"]]
         if all(isinstance(row, list) for row in value["data"]):
             return [dict(zip(names, row, strict=False)) for row in value["data"]]
-    except (KeyError, TypeError, ValueError):
-        pass
     return None
 
 
