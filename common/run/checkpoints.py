@@ -1,54 +1,61 @@
-"""The weights that a run keeps: its checkpoint, the one before, the best, and snapshots."""
+"""The weights that a run keeps: its checkpoint, the one before, the best, and snapshots.
+
+Weights are judged before they are saved. Those that have diverged never replace a checkpoint.
+"""
 
 import shutil
-from dataclasses import replace
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from ..edits.record import Edits
-from ..formats.checkpoint import (
-    BEST,
-    FILE_NAME,
-    PREVIOUS,
-    Checkpoint,
-    load_checkpoint,
-    save_checkpoint,
-)
+from ..formats import checkpoint as files
+from ..formats.checkpoint import BEST, FILE_NAME, PREVIOUS, Checkpoint
+from ..formats.metrics import DIVERGENCE
 from ..measure.timing import Clock
 from ..model import STOCK_WEIGHT, GPTModel, State
+from ..planning.defaults import LORA_LR, default_lr
 from ..planning.values import Plan
-from ..support.errors import UserError
+from ..support.errors import UserError, quoted
 from ..support.shards import is_sharded, shard_like
-from .evaluation import whole_model
+from ..support.storage import write_text
+from .divergence import Health, fixed_passages, loss_on_passages
+from .evaluation import uncompiled, whole_model
 
-DIVERGED = "diverged.pt"
-DAMAGED = "checkpoint-damaged.pt"
-DAMAGED_BEST = "best-damaged.pt"
+DIVERGED, DAMAGED, DAMAGED_BEST = "diverged.pt", "checkpoint-damaged.pt", "best-damaged.pt"
 
 
+class Diverged(UserError):
+    """The weights are no longer worth saving."""
+
+
+@dataclass
 class Checkpoints:
     """All ranks call each method together. But for 03's shards, only rank 0 writes."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        model: GPTModel,
-        optimizer: torch.optim.Optimizer,
-        scaler: torch.amp.GradScaler | None,
-        edits: Edits,
-        clock: Clock,
-    ) -> None:
-        self.plan, self.world, self.path = plan, plan.world, plan.folder.path
-        self.model, self.optimizer, self.scaler = model, optimizer, scaler
-        self.edits, self.clock, self.warning = edits, clock, ""
-        self._replaced = DAMAGED if plan.start.from_previous else PREVIOUS
+    plan: Plan
+    model: GPTModel
+    optimizer: torch.optim.Optimizer
+    scaler: torch.amp.GradScaler | None
+    edits: Edits
+    clock: Clock
+    health: Health
+    say: Callable[[str], None]
+
+    def __post_init__(self) -> None:
+        self.world, self.path, self.warning = self.plan.world, self.plan.folder.path, ""
+        self.saved_step, self.saved_at = 0, time.monotonic()
+        self._passages = fixed_passages(self.plan.data)
+        self._replaced = DAMAGED if self.plan.start.from_previous else PREVIOUS
         found = self._earlier_best() if self.world.is_main and (self.path / BEST).exists() else None
         self.best: tuple[float, int] | None = self.world.gather(found)[0]  # best.pt's loss and step
 
     def _earlier_best(self) -> tuple[float, int] | None:
         try:
-            best, cfg = load_checkpoint(self.path / BEST), self.plan.cfg
+            best, cfg = files.load_checkpoint(self.path / BEST), self.plan.cfg
         except UserError:
             (self.path / BEST).replace(self.path / DAMAGED_BEST)
             self.warning = f"{BEST} was damaged. It is now {DAMAGED_BEST}, and a new one begins"
@@ -74,8 +81,30 @@ class Checkpoints:
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
         if self.scaler and saved.scaler:
             self.scaler.load_state_dict(saved.scaler)
+        self.saved_step = saved.step
 
-    def save(self, step: int) -> None:
+    def judge_weights(self) -> str:
+        """What shows that the weights have diverged, or "" if they have not."""
+        model = whole_model(self.plan, self.model)
+        with uncompiled(self.plan):
+            loss = loss_on_passages(model, self._passages, self.plan.precision)
+        return self.health.judge_weights(self.world.gather(loss)[0])
+
+    def save(self, step: int, last_chance: bool) -> None:
+        if self.plan.options.no_save or self.saved_step == step:
+            return
+        with self.clock.aside("saving"):
+            symptom = self.judge_weights()
+            if symptom and (last_chance or self.health.is_broken):
+                raise self.set_aside(step, symptom)
+            if symptom:  # it may be only a spike, so they are kept, but under another name
+                self.snapshot(step, DIVERGED)
+                self.say(f"Warning: step {step} went to {DIVERGED}, as {symptom}.")
+            else:
+                self._write_checkpoint(step)
+        self.saved_at = time.monotonic()
+
+    def _write_checkpoint(self, step: int) -> None:
         states = {n: self.optimizer.state.get(p, {}) for n, p in self.model.named_parameters()}
         if is_sharded(self.model):
             from ..formats.sharded import write_shards  # slow to import
@@ -87,7 +116,7 @@ class Checkpoints:
             checkpoint = replace(self._bare(step, self.model.weights()), optimizer=states)
         checkpoint.scaler = self.scaler.state_dict() if self.scaler else {}
         self._write(FILE_NAME, checkpoint, keep_as=self.path / self._replaced)
-        self._replaced = PREVIOUS
+        self._replaced, self.saved_step = PREVIOUS, step
         if self.world.is_main and any(self.path.glob("shards-*")):
             from ..formats.sharded import remove_unused_shards
 
@@ -102,23 +131,43 @@ class Checkpoints:
     def snapshot(self, step: int, name: str) -> None:
         self._write(name, self._bare(step, whole_model(self.plan, self.model).weights()))
 
+    def set_aside(self, step: int, symptom: str) -> Diverged:
+        if self.health.is_broken:
+            return self.diverged(f"The model's output is not finite after step {step}")
+        what = f"The run has diverged by step {step}: {symptom}"
+        if self.plan.options.no_save:
+            return self.diverged(what)
+        self.snapshot(step, DIVERGED)
+        return self.diverged(f"{what}. Those weights are set aside as {DIVERGED}")
+
+    def diverged(self, what: str) -> Diverged:
+        plan, cfg = self.plan, self.plan.cfg
+        width = None if cfg.init_from else cfg.model.emb_dim
+        usual = default_lr(cfg.recipe, cfg.preset, cfg.optimizer, width)
+        lr = min(cfg.lr / 4, LORA_LR if cfg.model.lora_rank else usual)
+        where = [] if plan.options.no_save else ["--out", self.path, "--resume"]
+        flags = quoted(*where, "--lr", f"{lr:.2g}")
+        also = "" if plan.precision.name == "fp32" else ", and --precision fp32 if that fails"
+        text = f"{what}. {self.what_is_kept()} To go on at a lower rate, add {flags}{also}"
+        if self.world.is_main:  # so that another program can tell this from a run that was cut off
+            write_text(self.path / DIVERGENCE, f"{text}\n")
+        return Diverged(text)
+
+    def what_is_kept(self) -> str:
+        text = "No checkpoint was written."
+        if self.saved_step:
+            text = f"The checkpoint of step {self.saved_step} is in {self.path}."
+        if self.best and self.best[1]:
+            loss, step = self.best
+            text += f" {BEST} has step {step}, with a validation loss of {loss:.4f}."
+        return text
+
     def _bare(self, step: int, weights: State) -> Checkpoint:
         """With no state of the optimizer or of the scaler."""
         plan, dataset = self.plan, self.plan.data.dataset
-        return Checkpoint(
-            step,
-            self.clock.train_seconds,
-            plan.cfg,
-            plan.tokenizer,
-            dataset.fingerprint,
-            len(dataset.corpus.tokens),
-            self._own(weights),
-            optimizer={},
-            scaler={},
-            timed=plan.timed,
-            edits=self.edits,
-            base=plan.start.base,
-        )
+        about = step, self.clock.train_seconds, plan.cfg, plan.tokenizer, dataset.fingerprint
+        bare = Checkpoint(*about, len(dataset.corpus.tokens), self._own(weights), {}, {})
+        return replace(bare, timed=plan.timed, edits=self.edits, base=plan.start.base)
 
     def _own(self, weights: State) -> State:
         """Under LoRA, the frozen weights are those of the base model, and are not stored again."""
@@ -131,7 +180,7 @@ class Checkpoints:
         with self.world.fail_together(patient=True):
             if self.world.is_main:
                 self.plan.folder.log([], sync=True)  # the log must never be behind the weights
-                save_checkpoint(self.path / name, checkpoint, keep_as)
+                files.save_checkpoint(self.path / name, checkpoint, keep_as)
 
 
 def _fitted_to(parameter: torch.Tensor, key: str, state: torch.Tensor) -> torch.Tensor:

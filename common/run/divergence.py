@@ -11,9 +11,11 @@ from statistics import fmean
 import torch
 
 from ..data import Batch, TrainingData
+from ..formats.metrics import iter_metrics
 from ..loss import IGNORED
 from ..measure.evaluate import evaluating, score_tokens, two_halves
 from ..model import GPTModel
+from ..planning.values import Plan
 from ..precision import Precision
 
 WINDOW = 20  # steps whose losses are averaged
@@ -33,7 +35,6 @@ class Health:
         self.averages: dict[int, float] = {}  # at the evaluations
 
     def add(self, line: dict) -> None:
-        """Takes each line of the log, so that a resumed run knows what came before."""
         if "val_loss" in line and self.recent:
             self.averages[line["step"]] = fmean(self.recent)
         if "train_loss" not in line:
@@ -73,6 +74,14 @@ class Health:
             return ""
         then = self.averages.get(best["step"], min(self.untrained, best["val_loss"]))
         return "overfitted" if fmean(self.recent) < then else "diverged"
+
+
+def health_so_far(plan: Plan) -> Health:
+    """From the log, so that a resumed run knows what came before."""
+    health = Health(plan.cfg.model.vocab_size)
+    for line in iter_metrics(plan.folder.path) if plan.world.is_main else ():
+        health.add(line)
+    return plan.world.gather(health)[0]
 
 
 def fixed_passages(data: TrainingData) -> list[Batch]:

@@ -7,22 +7,20 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import count, takewhile
-from types import TracebackType
 
 import torch
 from torch import Tensor
 
 from ..config import RunConfig
 from ..display.progress import Progress
-from ..display.report import opening_report
 from ..distributed import World
 from ..edits.fingerprints import source_fingerprint
 from ..edits.stock import undo_outdated_swaps
-from ..formats.metrics import DIVERGENCE, FORMAT_VERSION, SUMMARY, iter_metrics
-from ..measure.audit import audit_step
+from ..formats.metrics import DIVERGENCE, FORMAT_VERSION, SUMMARY
+from ..measure.audit import Audit
 from ..measure.causality import find_leak
 from ..measure.profiling import StepProfiler
 from ..measure.timing import Clock
@@ -34,21 +32,22 @@ from ..planning.values import Plan
 from ..support.errors import UserError, is_out_of_memory
 from ..support.old_names import old_names
 from ..support.shards import is_sharded
-from ..support.storage import write_text
-from .checkpoints import Checkpoints
-from .divergence import Health
+from .checkpoints import Checkpoints, Diverged
+from .divergence import health_so_far
 from .evaluation import score_halves, score_model, uncompiled, whole_model
 from .log import StepLog
-from .saving import Diverged, Saver
 from .signals import StopRequest, resume_command
 from .summary import LEAK, close_run
 
 SAVE_SECONDS = 300
 READ_SECONDS = 1.0  # reading a loss makes Python wait for the GPU, so it is done this seldom
 PATIENCE = 50  # steps in which a spike in the loss may still pass
+LAST_RESORTS = "Use 01's --activation-checkpointing, or a smaller --preset or --context-length."
 
 
 class Run:
+    audit: Audit  # the dtypes of a pass, which the warm-up measures
+
     def __init__(
         self,
         plan: Plan,
@@ -58,66 +57,52 @@ class Run:
     ) -> None:
         self.plan, self.cfg, self.options, self.world = plan, plan.cfg, plan.options, plan.world
         self.model, self.optimizer, self.scaler, self.folder = model, optimizer, scaler, plan.folder
-        self.clock = Clock(plan.world.device)
-        try:
-            undo_outdated_swaps(model)
-            self.edits, self._warnings = record_edits(plan, whole_model(plan, model))
-            self.checkpoints = Checkpoints(plan, model, optimizer, scaler, self.edits, self.clock)
-        except BaseException:
-            self.folder.release()
-            raise
         self._script = source_fingerprint(sys._getframe(1))  # tells runs of an edited loop apart
-        self.log = StepLog(plan, self.clock, scaler)
-        self.seconds_at: dict[int, float] = {}  # of training, at the steps where --minutes looked
-        self.step, self._in_a_step, self._leak = 0, False, ""
+        self.clock, self.step = Clock(plan.world.device), 0
         if saved := plan.start.saved:
             self.step, self.clock.train_seconds = saved.step, saved.train_seconds
-            self.checkpoints.restore(saved)
+        self.log = StepLog(plan, self.clock, scaler)
+        self.seconds_at: dict[int, float] = {}  # of training, at the steps where --minutes looked
+        self._in_a_step, self._leak = False, ""
+        with ExitStack() as closing:  # at once, if something here fails
+            closing.callback(self.folder.release)
+            undo_outdated_swaps(model)
+            self.edits, self.warnings = record_edits(plan, whole_model(plan, model))
+            self.evaluations, self.health = self.folder.rewind(self.step), health_so_far(plan)
+            self.progress = Progress(plan, self.step)
+            closing.callback(self.progress.close)
+            about = self.edits, self.clock, self.health, self.progress.say
+            self.checkpoints = Checkpoints(plan, model, optimizer, scaler, *about)
+            if saved:
+                self.checkpoints.restore(saved)
+            self.until_the_end = closing.pop_all()
         plan.start.free_tensors()
 
     def __enter__(self) -> "Run":
-        self.evaluations, health = self.folder.rewind(self.step), Health(self.cfg.model.vocab_size)
-        for line in iter_metrics(self.folder.path) if self.world.is_main else ():
-            health.add(line)
-        self.health = self.world.gather(health)[0]
-        self.progress = Progress(self.plan, self.step)
-        self.saver = Saver(self.checkpoints, self.health, self.progress.say, self.step)
         self.stop = StopRequest(self.world.is_main, owns_process=not self.options.from_python)
-        self._resume_command = resume_command(self.folder.path, has_out=bool(self.options.out))
-        self.until_the_end = ExitStack()
-        for close in (self.folder.release, self.stop.close, self.progress.close):
-            self.until_the_end.callback(close)
+        self.until_the_end.callback(self.stop.close)
+        command = resume_command(self.folder.path, has_out=bool(self.options.out))
+        keywords = f" To continue, pass out={str(self.folder.path)!r} and resume=True."
+        self._how_to_resume = keywords if self.options.from_python else f" To continue:\n{command}"
+        if self.world.is_main:
+            (self.folder.path / DIVERGENCE).unlink(missing_ok=True)
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        with self.until_the_end, self._noting_divergence(error):
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: object) -> None:
+        with self.until_the_end:
             if error is None:
                 self._finish()
             elif isinstance(error, Exception) and not isinstance(error, Diverged):
                 self._save_after_an_error()
             if error and is_out_of_memory(error):
-                kept = self.saver.what_is_kept()
-                raise UserError(f"Out of memory. {self._memory_advice()} {kept}") from error
+                smaller = divisors(self.cfg.micro_batch_size)[:-1]
+                advice = smaller_batch_advice(smaller[-1]) if smaller else LAST_RESORTS
+                kept = self.checkpoints.what_is_kept()
+                raise UserError(f"Out of memory. {advice} {kept}") from error
 
     @property
     def saved_step(self) -> int:
-        return self.saver.saved_step
-
-    @contextmanager
-    def _noting_divergence(self, error: BaseException | None) -> Iterator[None]:
-        """So that another program can tell a run that diverged from one that was cut off."""
-        try:
-            yield
-        except Diverged as at_the_end:
-            error = at_the_end
-            raise
-        finally:
-            if self.world.is_main and isinstance(error, Diverged):
-                write_text(self.folder.path / DIVERGENCE, f"{error}\n")
-            elif self.world.is_main:
-                (self.folder.path / DIVERGENCE).unlink(missing_ok=True)
+        return self.checkpoints.saved_step
 
     def record(self, cfg: RunConfig) -> RunConfig:
         """Note the settings that the script uses from now on, so that those are what is stored."""
@@ -128,21 +113,12 @@ class Run:
                 self.folder.write_config(repeating_flags(cfg, self.options))
         return cfg
 
-    def report(self) -> None:
-        """Measure the dtypes of a pass, and print the lines that a run begins with."""
-        inputs, targets = self.plan.data.micro_batches(1)[0]
-        with uncompiled(self.plan):
-            self.audit = audit_step(self.model, inputs[:1], targets[:1], self.plan.precision)
-        warnings = [*self._warnings, self.checkpoints.warning]
-        report = opening_report(self.plan, self.model, self.audit, self.edits, warnings)
-        self.progress.say(report + "\n")
-
     def steps(self) -> Iterator[int]:
         """The steps that are left, counting from 1."""
         if self.step:
             self.progress.say(f"Resuming after step {self.step} of {self.cfg.steps}.")
         with self.clock.aside("evaluating"):
-            self.saver.judge_weights()  # later weights are measured against these
+            self.checkpoints.judge_weights()  # later weights are measured against these
         self._evaluate_if_due()  # before any training, or if the last run died in it
         left = range(self.step + 1, self.cfg.steps + 1)
         last = self.evaluations[-1] if self.evaluations else {}
@@ -172,7 +148,8 @@ class Run:
         """Log this rank's mean loss; then save, evaluate or stop if it is time."""
         self.step, self._in_a_step, cfg = self.step + 1, False, self.cfg
         self.log.add(self.step, self.optimizer.param_groups[0]["lr"], loss, grad_norm)
-        overdue = cfg.save_every is None and time.monotonic() - self.saver.saved_at > SAVE_SECONDS
+        unsaved_seconds = time.monotonic() - self.checkpoints.saved_at
+        overdue = cfg.save_every is None and unsaved_seconds > SAVE_SECONDS
         readable = loss.is_cpu or self.clock.since_lap() > READ_SECONDS
         readable |= not self.clock.laps or self._is_due(cfg.steps // 5)  # for a short run
         stop, overdue, readable = self._vote(self.stop.pending(), overdue, readable)
@@ -186,7 +163,7 @@ class Run:
         if stop:
             self._save_and_leave()
         if save:  # first: a failure in evaluation must not cost the weights
-            self.saver.save(self.step, last_chance=self.step == cfg.steps)
+            self.checkpoints.save(self.step, last_chance=self.step == cfg.steps)
         self._evaluate_if_due()
 
     def warm_up(self, forward: Callable) -> None:
@@ -214,25 +191,39 @@ class Run:
         self.folder.log(sound)
         if len(sound) < len(lines):
             loss, step = lines[len(sound)]["train_loss"], lines[len(sound)]["step"]
-            raise self.saver.diverged(f"The loss is not finite ({loss}) at step {step}")
+            raise self.checkpoints.diverged(f"The loss is not finite ({loss}) at step {step}")
         for line in lines:
             self.health.add(line)
         if lines:
             self.progress.trained(lines, self.clock.recent_rate)
             if self.health.suspicious_steps > PATIENCE:
-                self.saver.look_into_high_losses(self.step)
+                self._look_into_high_losses()
+
+    def _look_into_high_losses(self) -> None:
+        with self.clock.aside("evaluating"):
+            symptom = self.checkpoints.judge_weights()
+        if symptom:
+            raise self.checkpoints.set_aside(self.step, symptom)
+        self.health.forget_suspicion()
+        self.progress.say(
+            f"Warning: the training loss has risen by step {self.step}. But the weights still "
+            "do well on fixed passages, so the text has probably become harder."
+        )
+        self.checkpoints.save(self.step, last_chance=False)
 
     def _evaluate_if_due(self, at_end: bool = False) -> None:
         done = self.evaluations and self.evaluations[-1]["step"] == self.step
         if done or not (at_end or self._is_due(self.cfg.eval_every)):
             return
         with self.clock.aside("evaluating"), uncompiled(self.plan):
-            self.saver.judge_weights()  # so that a later collapse shows against today's loss
+            self.checkpoints.judge_weights()  # so that a later collapse shows against today's loss
             model = whole_model(self.plan, self.model)
             scores, text = score_model(self.plan, model, self._leave_if_asked)
             self._look_for_a_leak(model)
         if not math.isfinite(scores["val_loss"]):
-            raise self.saver.diverged(f"The validation loss is not finite at step {self.step}")
+            raise self.checkpoints.diverged(
+                f"The validation loss is not finite at step {self.step}"
+            )
         if not self.options.no_save:  # before the log's line, after which this would not run again
             with self.clock.aside("saving"):
                 self.checkpoints.keep_if_best(model, self.step, scores["val_loss"])
@@ -262,28 +253,19 @@ class Run:
         self.optimizer.zero_grad()  # frees memory, in case that is what ran out
         with suppress(Exception):  # the first error is the one to report
             self._read_losses()
-            self.saver.save(self.step, last_chance=True)
-            self.progress.say(f"An error has ended the run. {self.saver.what_is_kept()}")
+            self.checkpoints.save(self.step, last_chance=True)
+            self.progress.say(f"An error has ended the run. {self.checkpoints.what_is_kept()}")
 
     def _leave_if_asked(self) -> None:
         if any(self._vote(self.stop.pending())):
             self._save_and_leave()
 
     def _save_and_leave(self) -> None:
-        self.saver.save(self.step, last_chance=True)
+        self.checkpoints.save(self.step, last_chance=True)
         self.progress.close()
-        text = f"Stopped after step {self.step}. {self.saver.what_is_kept()}"
-        if self.saved_step and self.options.from_python:
-            text += f" To continue, pass out={str(self.folder.path)!r} and resume=True."
-        elif self.saved_step:
-            text += f" To continue:\n{self._resume_command}"
-        self.progress.say(text)
+        text = f"Stopped after step {self.step}. {self.checkpoints.what_is_kept()}"
+        self.progress.say(text + self._how_to_resume if self.saved_step else text)
         sys.exit(128 + max(self.world.gather(self.stop.signal)))
-
-    def _memory_advice(self) -> str:
-        if smaller := divisors(self.cfg.micro_batch_size)[:-1]:
-            return smaller_batch_advice(smaller[-1])
-        return "Use 01's --activation-checkpointing, or a smaller --preset or --context-length."
 
     def _finish(self) -> None:
         if not self.step:
@@ -291,7 +273,7 @@ class Run:
             return
         # The loop may have ended early, by --target-loss or by a `break` of the reader's.
         self._read_losses()
-        self.saver.save(self.step, last_chance=True)
+        self.checkpoints.save(self.step, last_chance=True)
         self._evaluate_if_due(at_end=True)
         self.stop.close()  # nothing is left to lose
         model = whole_model(self.plan, self.model)
@@ -301,8 +283,7 @@ class Run:
             halves = {"halves": score_halves(self.plan, model)} if self.options.score_halves else {}
         # AdamW counts only the steps that it took.
         taken = max((int(s.get("step", 0)) for s in self.optimizer.state.values()), default=0)
-        best = min((line["val_loss"], line["step"]) for line in self.evaluations)
-        best = self.checkpoints.best or best
+        best = self.checkpoints.best or min((e["val_loss"], e["step"]) for e in self.evaluations)
         last = self.evaluations[-1]
         outcome = {k: v for k, v in last.items() if k not in ("step", "train_seconds")} | {
             "steps": self.step,

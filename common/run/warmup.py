@@ -13,8 +13,9 @@ from torch import Tensor
 from ..building.architectures import is_edited
 from ..config import RunConfig
 from ..data import Batch
-from ..display.report import row
+from ..display.report import opening_report, row
 from ..kernels.cuda_graphs import CudaGraphs
+from ..measure.audit import audit_step
 from ..model import GPTModel
 from ..planning.defaults import fill_minutes
 from ..planning.memory import divisors
@@ -31,11 +32,15 @@ def warm_up(run: Run, forward: Callable[[Tensor, Tensor], Tensor]) -> RunConfig:
 
     They may have a smaller micro-batch, a speed-up less, or the steps that fill --minutes.
     """
-    activity = "compiling" if run.cfg.speedups.compile else "warm-up"
+    plan, activity = run.plan, "compiling" if run.cfg.speedups.compile else "warm-up"
     with run.clock.aside(activity), _buffers_kept(run.model):
-        run.report()
+        inputs, targets = plan.data.micro_batches(1)[0]
+        with uncompiled(plan):
+            run.audit = audit_step(run.model, inputs[:1], targets[:1], plan.precision)
+        warnings = [*run.warnings, run.checkpoints.warning]
+        run.progress.say(opening_report(plan, run.model, run.audit, run.edits, warnings) + "\n")
         cfg = _settings_that_work(run, forward)
-        cfg = _with_timed_steps(run, forward, cfg) if run.plan.steps_are_a_guess else cfg
+        cfg = _with_timed_steps(run, forward, cfg) if plan.steps_are_a_guess else cfg
     return run.record(cfg)
 
 

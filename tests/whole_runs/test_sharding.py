@@ -58,13 +58,13 @@ def test_the_other_precisions_and_no_rank_holds_more_than_its_share():
 import runpy, sys
 sys.path.insert(0, {str(ROOT)!r})
 from common.run.runlog import Run
-report = Run.report
+steps = Run.steps
 def checking(run):  # just after a resume
     moments = [state["exp_avg"] for state in run.optimizer.state.values()]
     mine = sum(moment.to_local().untyped_storage().nbytes() for moment in moments)
     assert 0 < mine == sum(4 * moment.numel() for moment in moments) / 2
-    report(run)
-Run.report = checking
+    return steps(run)
+Run.steps = checking
 runpy.run_path({str(FSDP)!r}, run_name="__main__")
 """)
     flags = [*FLAGS, "--steps", 2, "--n-layers", 1, "--micro-batch-size", 3]
