@@ -14,10 +14,8 @@ from . import run_plan
 from .options import as_options
 from .settings import fit_micro_batch
 
-FILLED = (
-    "preset recipe batch_size context_length lr dropout clip seed weight_decay optimizer "
-    "eval_tokens eval_every steps warmup_steps"
-)
+FILLED = ["preset", "recipe", "batch_size", "context_length", "lr", "dropout", "clip", "seed"]
+FILLED += ["weight_decay", "optimizer", "eval_tokens", "eval_every", "steps", "warmup_steps"]
 
 
 class Plan(run_plan.Plan):
@@ -44,7 +42,7 @@ def plan_run(args: Namespace, precision: Precision, world: World) -> run_plan.Pl
     if reuses_memory(as_options(args), precision):
         reuse_freed_memory()
     made = run_plan.plan_run(args, precision, world)
-    vars(args).update({name: as_flags(made.cfg)[name] for name in FILLED.split()})
+    vars(args).update({name: as_flags(made.cfg)[name] for name in FILLED})
     if args.script != "orig":
         return made
     # That 00's loop takes the batch in one pass, or not at all.

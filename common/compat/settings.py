@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from ..config import PRESETS, RECIPES, ModelConfig, RunConfig, Speedups
 from ..distributed import World
-from ..measure.memory import estimate_bytes, gigabytes, total_bytes
+from ..measure.memory import total_bytes
 from ..planning import defaults, resume
 from ..planning.defaults import MAX_DEFAULT_EPOCHS, check_context
-from ..planning.memory import CPU_MICRO_BATCH_TOKENS, divisors
+from ..planning.memory import CPU_MICRO_BATCH_TOKENS, MemoryModel, divisors
+from ..planning.timing import Machine
 from ..precision import Precision
 from ..support.errors import UserError
 from .options import as_options
@@ -67,36 +68,15 @@ def fit_micro_batch(
     args: Namespace, model: ModelConfig, speedups: Speedups, precision: Precision, world: World
 ) -> tuple[int, bool]:
     """The size to use, and whether it would fit with an unchunked loss too."""
-    total = min(world.gather(total_bytes(world.device, world.local_size)))
-    share = args.batch_size // world.size
-
-    def needs(size: int, speedups: Speedups = speedups) -> int:
-        device = world.device.type
-        return estimate_bytes(model, speedups, args.context_length, size, precision.dtype, device)
-
-    fitting = [size for size in divisors(share) if needs(size) <= MEMORY_SHARE * total] or [1]
-    if args.script == "orig":
-        size = share
-    elif args.micro_batch_size:
-        size = min(args.micro_batch_size, share)
-    elif world.device.type == "cpu":
-        size = max(
-            n for n in fitting if n == 1 or n * args.context_length <= CPU_MICRO_BATCH_TOKENS
-        )
-    else:
-        size = fitting[-1]
-    if needs(size) > total:
-        if needs(1) <= total:
-            remedy = smaller_batch_advice(args.script, fitting[-1])
-        elif needs(1, replace(speedups, activation_checkpointing=True)) <= total:
-            remedy = "Use 01's --activation-checkpointing, or a smaller --preset."
-        else:
-            remedy = "Use a smaller --preset or --context-length."
-        raise UserError(
-            f"This run needs about {gigabytes(needs(size))} of memory at {size} sequence(s) a "
-            f"pass, and {precision.hardware.name} has {gigabytes(total)} for it. {remedy}"
-        )
-    return size, needs(size, replace(speedups, chunked_loss=False)) <= MEMORY_SHARE * total
+    machine, shape = Machine.of(precision, world), (model, args.context_length, args.batch_size)
+    memory = MemoryModel(as_options(args), *shape, False, machine)
+    size = memory.share if args.script == "orig" else memory.fit(speedups)[0]
+    if shortage := memory.shortage(size, speedups):
+        fitting = memory.largest(speedups)
+        remedy = smaller_batch_advice(args.script, fitting) if fitting else memory.remedy(speedups)
+        raise UserError(f"{shortage} {remedy}")
+    unchunked = memory.needs(size, replace(speedups, chunked_loss=False))
+    return size, unchunked <= MEMORY_SHARE * machine.memory_bytes
 
 
 def smaller_batch_advice(script: str, size: int) -> str:

@@ -51,25 +51,25 @@ class MemoryModel:
         elif machine.is_cpu and options.loop.optimised:
             most = min(size, max(CPU_MICRO_BATCH_TOKENS // self.context_length, 1))
             size = max(n for n in divisors(self.share) if n <= most)
-        needs, warning = self.needs(size, speedups), ""
+        needs = self.needs(size, speedups)
         # A recording holds a pass's memory for good, so evaluation needs its own beside it. And a
         # batch that has to be cut into passes keeps the GPU busy without one.
         roomy = options.cuda_graphs or 2 * needs <= machine.usable_bytes
         if size < self.share or not roomy:
             speedups = replace(speedups, cuda_graphs=False)
-        if needs > machine.memory_bytes:
-            warning = (
-                f"This run needs about {gigabytes(needs)} of memory at {size} sequence(s) a pass, "
-                f"and {machine.precision.hardware.name} has {gigabytes(machine.memory_bytes)} "
-                f"for it. {self.remedy(speedups)}"
-            )
-            # Weights and optimizer state are no estimate.
-            if (
-                needs > HOPELESS * machine.memory_bytes
-                or self.needs(0, speedups) > machine.memory_bytes
-            ):
-                raise UserError(warning)
-        return size, speedups, needs, warning and f"{warning} Trying it all the same."
+        if not (shortage := self.shortage(size, speedups)):
+            return size, speedups, needs, ""
+        warning = f"{shortage} {self.remedy(speedups)}"
+        # Weights and optimizer state, which even no sequence needs, are no estimate.
+        if needs > HOPELESS * machine.memory_bytes or self.shortage(0, speedups):
+            raise UserError(warning)
+        return size, speedups, needs, f"{warning} Trying it all the same."
+
+    def shortage(self, size: int, speedups: Speedups) -> str:
+        needs, memory = self.needs(size, speedups), self.machine.memory_bytes
+        text = f"This run needs about {gigabytes(needs)} of memory at {size} sequence(s) a pass, "
+        text += f"and {self.machine.precision.hardware.name} has {gigabytes(memory)} for it."
+        return text if needs > memory else ""
 
     def remedy(self, speedups: Speedups) -> str:
         memory, optimised, ways = self.machine.memory_bytes, self.options.loop.optimised, []

@@ -33,6 +33,10 @@ from .timing import CPU_FLOPS_PER_SECOND, Machine
 from .values import Plan, Start
 
 DEMO = "demo"  # as --data
+ON_DRIVE = (
+    "Google Drive keeps each replaced checkpoint in its trash, where it counts against your "
+    "quota. Empty the trash now and then, or train on Colab's own disk and copy the folder"
+)
 
 
 def plan_run(options: Options, precision: Precision, world: World) -> Plan:
@@ -54,7 +58,8 @@ def plan_run(options: Options, precision: Precision, world: World) -> Plan:
         plan = _checked(design_run(options, Machine.of(precision, world), world, resumed))
         name = plan.cfg.preset or ("fine-tuned" if plan.cfg.init_from else plan.cfg.recipe)
         folder = folder or RunFolder.new(name, world)
-        notes = ("Warning", warning), *plan.notes, ("Warning", _drive_warning(folder.path, options))
+        on_drive = not options.no_save and folder.path.resolve().is_relative_to("/content/drive")
+        notes = ("Warning", warning), *plan.notes, ("Warning", ON_DRIVE if on_drive else "")
         plan = replace(plan, folder=folder, notes=notes)
         with world.fail_together(patient=True):
             if world.is_main:
@@ -158,19 +163,12 @@ def design_run(
         ("Compile", estimate if estimate and compiles == on.compile else about_compiling),
         ("Warning", about_the_text),
         ("Note", modern.LARGEST_NOTE if is_largest else ""),
-        ("Note", _about_the_rank(options, cfg)),
         ("Warning", about_memory),
-        *[("Warning", doubt) for doubt in _doubts(cfg)],
+        *_remarks(options, cfg),
     )
     folder, data = RunFolder(Path("runs"), world), training_data(dataset, cfg, world)
     estimates = timed, estimated_bytes, steps_are_a_guess
     return Plan(options, start, cfg, precision, world, folder, data, None, notes, *estimates)
-
-
-def _about_the_rank(options: Options, cfg: RunConfig) -> str:
-    if (options.lora or 0) >= cfg.model.lora_rank:
-        return ""
-    return f"the adapters of {cfg.init_from} need rank {cfg.model.lora_rank}, so the run has that"
 
 
 def _should_compile(
@@ -246,26 +244,19 @@ def _refuse_what_cannot_work(options: Options, precision: Precision) -> None:
         raise UserError("03 cannot shard on MPS. Use 01, or add --device cpu.")
 
 
-def _doubts(cfg: RunConfig) -> Iterator[str]:
-    """Settings that cannot do what they say."""
+def _remarks(options: Options, cfg: RunConfig) -> Iterator[tuple[str, str]]:
+    """On settings that cannot do what they say."""
+    if (options.lora or 0) < (rank := cfg.model.lora_rank):
+        yield "Note", f"the adapters of {cfg.init_from} need rank {rank}, so the run has that"
     if cfg.warmup_steps > cfg.steps and not cfg.dry_run:
-        yield (
-            f"--warmup-steps {cfg.warmup_steps} is longer than the run, so the rate never reaches "
-            f"{cfg.lr:g}"
-        )
+        cause = f"--warmup-steps {cfg.warmup_steps} is longer than the run"
+        yield "Warning", f"{cause}, so the rate never reaches {cfg.lr:g}"
     if cfg.target_loss and not cfg.eval_every and not cfg.dry_run:
-        yield "--eval-every 0 evaluates only at the end, so --target-loss cannot end the run early"
+        cause = "--eval-every 0 evaluates only at the end"
+        yield "Warning", f"{cause}, so --target-loss cannot end the run early"
     if cfg.target_loss and (cfg.average_weights or cfg.soften < 1):
-        yield "if --target-loss ends the run early, no weights are averaged and no logits softened"
-
-
-def _drive_warning(folder: Path, options: Options) -> str:
-    if options.no_save or not folder.resolve().is_relative_to("/content/drive"):
-        return ""
-    return (
-        "Google Drive keeps each replaced checkpoint in its trash, where it counts against your "
-        "quota. Empty the trash now and then, or train on Colab's own disk and copy the folder"
-    )
+        cause = "if --target-loss ends the run early"
+        yield "Warning", f"{cause}, no weights are averaged and no logits softened"
 
 
 def _open_for_resume(folder: RunFolder, options: Options) -> tuple[Checkpoint | None, str]:
@@ -274,8 +265,7 @@ def _open_for_resume(folder: RunFolder, options: Options) -> tuple[Checkpoint | 
         return None, ""
     folder.claim()
     with folder.world.fail_together(patient=True):
-        saved, warning = load_latest(folder.path, mapped=options.loop.sharded)
-    return saved, warning
+        return load_latest(folder.path, mapped=options.loop.sharded)
 
 
 def _start_again(

@@ -8,17 +8,9 @@ import numpy as np
 from ..building.architectures import edit_for_weights, edits_in, meta_model
 from ..building.edit_file import Edit, load_edit
 from ..building.token_rows import TABLES, new_rows, set_rows
+from ..edits import record
 from ..edits.fingerprints import file_fingerprint
-from ..edits.record import (
-    BY_NAME,
-    COPIES,
-    FUNCTION,
-    Edits,
-    compare_edits,
-    differences,
-    edited_sources,
-    training_edits,
-)
+from ..edits.record import BY_NAME, COPIES, FUNCTION, Edits, differences
 from ..flags.options import Options
 from ..formats import bases
 from ..formats.checkpoint import Checkpoint
@@ -45,26 +37,25 @@ def choose_start(options: Options, request: DataRequest, vocab_size: int | None)
         if vocab_size:
             return Start(learn_tokenizer(request, vocab_size), edit=edit)
         start = Start(load_tokenizer(options.tokenizer or "gpt2"), edit=edit)
-    if request.instructions:
-        return replace(
-            start, tokenizer=with_template(start.tokenizer, options.template, options.system)
-        )
-    return start
+    if not request.instructions:
+        return start
+    tokenizer = with_template(start.tokenizer, options.template, options.system)
+    return replace(start, tokenizer=tokenizer)
 
 
 def _from_a_stored_model(name: str, options: Options) -> Start:
     stored = load_pretrained(name, options.n_heads, options.tokenizer)
     if options.lora and stored.base_record and not options.edit:  # go on with the same adapters
         cfg = widen_adapters(stored.cfg, stored.weights, options.lora, options.seed or 0)
-        record = stored.base_record | {"asked_rank": options.lora}
-        return Start(stored.tokenizer, cfg, stored.weights, None, stored.edits, base=record)
+        base = stored.base_record | {"asked_rank": options.lora}
+        return Start(stored.tokenizer, cfg, stored.weights, None, stored.edits, base=base)
     stored = merged(stored)
     cfg, base = stored.cfg, None
     if options.allow_missing_edits:
         edit = edit_for_weights(cfg, stored.weights, stored.edits, options.edit, name, False, True)
     else:  # a missing edit is only warned of, if the weights fit without it
         edit = load_edit(options.edit, stored.edits)
-    if edit and stored.edits and not _is_its_edit(edit, stored.edits, name, options):
+    if edit and stored.edits and not _is_its_edit(edit, stored.edits, name, options.edit):
         # Another edit than the stored one comes after the weights, if they load without it.
         edit.before_weights &= set(stored.weights) != set(meta_model(cfg).state_dict())
     # An edit may change the frozen weights, so then a checkpoint keeps them all.
@@ -89,19 +80,16 @@ def ready_for(records: InstructionSet, start: Start) -> Start:
     return replace(start, base=start.base and start.base | {"rows": rows})
 
 
-def _is_its_edit(edit: Edit, recorded: Edits, model: str, options: Options) -> bool:
+def _is_its_edit(edit: Edit, recorded: Edits, model: str, given: object) -> bool:
     if recorded.code.get(FUNCTION) != BY_NAME:
         return recorded.code.get(FUNCTION) == edit.fingerprint
     run = Path(model) if Path(model).is_dir() else Path(model).parent
     copies = [file_fingerprint(copy) for copy in (run / COPIES).glob("*.py")]
-    return (
-        not (copies and isinstance(options.edit, Path)) or file_fingerprint(options.edit) in copies
-    )
+    return not (copies and isinstance(given, Path)) or file_fingerprint(given) in copies
 
 
 def resumed_start(options: Options, saved: Checkpoint, from_previous: bool) -> Start:
-    own = saved.tokenizer
-    given = options.tokenizer
+    own, given = saved.tokenizer, options.tokenizer
     if given and given != own.name and load_tokenizer(given).fingerprint != own.fingerprint:
         raise UserError(
             f"Cannot resume {options.out}: --tokenizer was {own.name} and is now {given}. "
@@ -110,9 +98,8 @@ def resumed_start(options: Options, saved: Checkpoint, from_previous: bool) -> S
     stored, label = (saved.cfg.model, saved.weights, saved.edits), str(options.out)
     edit = edit_for_weights(*stored, options.edit, label, True, options.allow_missing_edits)
     add_base_weights(saved, Path(str(options.out)).expanduser())
-    return Start(
-        own, saved.cfg.model, saved.weights, saved, saved.edits, edit, from_previous, saved.base
-    )
+    start = Start(own, saved.cfg.model, saved.weights, saved, saved.edits, edit, from_previous)
+    return replace(start, base=saved.base)
 
 
 def protect_base_models(plan: Plan) -> None:
@@ -140,7 +127,7 @@ def protect_base_models(plan: Plan) -> None:
 def record_edits(plan: Plan, model: GPTModel) -> tuple[Edits, list[str]]:
     """Returns the run's edits, and warnings where they are not those that its weights had."""
     edits = edits_in(model)
-    edits.training.update(training_edits(plan.cfg.optimizer == "muon"))
+    edits.training.update(record.training_edits(plan.cfg.optimizer == "muon"))
     if plan.edit and FUNCTION not in edits.code:
         raise UserError(
             "This script does not apply --edit. Build its model as today's 01 does, with "
@@ -148,10 +135,8 @@ def record_edits(plan: Plan, model: GPTModel) -> tuple[Edits, list[str]]:
         )
     warnings, before = [], plan.start.recorded_edits
     if before and plan.start.saved:
-        label, allowed = str(plan.folder.path), plan.options.allow_missing_edits
-        warnings.append(
-            compare_edits(before.of_the_model, edits.of_the_model, label, True, allowed)
-        )
+        how = str(plan.folder.path), True, plan.options.allow_missing_edits
+        warnings.append(record.compare_edits(before.of_the_model, edits.of_the_model, *how))
         added = edits.training.keys() - before.training.keys()
         if names := sorted({*differences(before.training, edits.training), *added}):
             warnings.append(f"since the run last saved, {', '.join(names)} has changed")
@@ -160,5 +145,5 @@ def record_edits(plan: Plan, model: GPTModel) -> tuple[Edits, list[str]]:
             f"{plan.cfg.init_from} was trained with edits that this run does not have, so its "
             "weights start out in another model than the one that they were trained in"
         )
-    plan.folder.keep_sources(edited_sources(model, getattr(plan.edit, "function", None), edits))
+    plan.folder.keep_sources(record.edited_sources(model, plan.edit and plan.edit.function, edits))
     return edits, warnings
