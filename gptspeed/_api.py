@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import threading
-from argparse import ArgumentTypeError
+from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -15,13 +15,13 @@ from typing import Any
 
 import torch
 
-from .common.commands.answering import Answerer, AnswersFile, with_progress
+from .common.commands.answering import answer_all, with_progress
 from .common.commands.conversation import Conversation
-from .common.commands.inference import inference_precision, open_model, score_text, scoring_window
+from .common.commands.inference import LoadedModel, inference_precision, open_model, score
 from .common.commands.judging import Exam
 from .common.distributed import World, one_process
 from .common.edits.stock import undo_outdated_swaps
-from .common.flags.arguments import non_negative, path, real, whole
+from .common.flags.arguments import fraction, non_negative, path, whole
 from .common.flags.config_file import as_words
 from .common.flags.options import TEMPLATES
 from .common.flags.parser import build_parser, given_flags, options_from
@@ -30,21 +30,20 @@ from .common.formats.metrics import iter_metrics, read_summary
 from .common.formats.runfolder import RunFolder
 from .common.generate import Sampling, generate_text
 from .common.measure.evaluate import Score
-from .common.measure.tasks import load_task, score_task
 from .common.model import GPTModel
-from .common.precision import Precision, select_device
+from .common.precision import select_device
 from .common.support.errors import UserError, explain
 from .common.support.storage import cache_folder, write_text
 from .common.text.chat.messages import Unusable, messages_of
 from .common.text.chat.template import tuned_with
 from .common.text.request import DataRequest
-from .common.text.tokenizer import END_OF_TEXT, Tokenizer
+from .common.text.tokenizer import END_OF_TEXT
 
 __all__ = ["Model", "Result", "UserError", "experiment", "load", "train"]
 
 Location = str | os.PathLike
 Text = str | Sequence[str]  # one document, or several
-EditFunction = Callable[[GPTModel], object]
+Edit = Callable[[GPTModel], object] | Location  # the function, or its file
 _RECORD_FLAGS = ("prompt_field", "answer_field", "system")
 _ONE_AT_A_TIME = threading.RLock()  # the random generator and TF32 belong to the whole process
 
@@ -62,16 +61,15 @@ def train(
     *,
     text: Text | None = None,
     val_text: Text | None = None,
-    edit: EditFunction | Location | None = None,
+    edit: Edit | None = None,
     **flags: Any,
 ) -> Result:
     """Run 01's loop in this process. `train(data="my.txt", n_layers=2, compile=False)` is
     `01_opt_single_gpu.py --data my.txt --n-layers 2 --no-compile`."""
     script = import_module("gptspeed.ch05_training_speed.01_opt_single_gpu")
     with _restoring_tf32_and_explaining(), torch.random.fork_rng(devices=[]), torch.enable_grad():
-        flags = _with_text(_with_text(_with_records(flags), "data", text), "val_data", val_text)
         parser = build_parser("train")
-        given = given_flags(parser, as_words(flags, parser))
+        given = given_flags(parser, as_words(_in_files(flags, text, val_text), parser))
         given |= {} if edit is None else {"edit": _edit(edit)}
         options = replace(options_from(given, parser, "train"), from_python=True)
         try:
@@ -84,11 +82,11 @@ def train(
                 claimed.release()
     gc.collect()  # the next call may need this model's memory
     losses = [line["train_loss"] for line in iter_metrics(folder) if "train_loss" in line]
-    val_losses = {
+    by_step = {
         line["step"]: line["val_loss"] for line in iter_metrics(folder) if "val_loss" in line
     }
     summary = read_summary(folder)
-    return Result(folder, summary["val_loss"], losses, val_losses, summary)
+    return Result(folder, summary["val_loss"], losses, by_step, summary)
 
 
 def experiment(
@@ -103,19 +101,11 @@ def experiment(
         )
     script = import_module("gptspeed.scripts.experiment")
     with _restoring_tf32_and_explaining():
-        flags = _with_text(_with_text(flags, "data", text), "val_data", val_text)
-        words = as_words(flags, script.experiment_parser())
+        words = as_words(_in_files(flags, text, val_text), script.experiment_parser())
         return script.run([*words, *(f"--try={arm}" for arm in tries)])
 
 
-@dataclass(frozen=True)
-class Model:
-    module: GPTModel = field(repr=False)  # in evaluation mode
-    tokenizer: Tokenizer = field(repr=False)
-    precision: Precision = field(repr=False)
-    device: torch.device
-    source: str = "The model"  # from where it was loaded
-
+class Model(LoadedModel):
     @contextmanager
     def _running(self) -> Iterator[None]:
         with _restoring_tf32_and_explaining():
@@ -158,43 +148,23 @@ class Model:
     ) -> str:
         """The answer to one message, or to a list of {"role": ..., "content": ...} dicts."""
         turns = [{"role": "user", "content": message}] if isinstance(message, str) else message
-        if (
-            not isinstance(turns, Sequence)
-            or not turns
-            or not all(map(_is_a_turn, turns))
-            or turns[-1]["role"] != "user"
-        ):
+        are_turns = isinstance(turns, Sequence) and turns and all(map(_is_a_turn, turns))
+        if not are_turns or turns[-1]["role"] != "user":
             raise UserError(
                 "message must be a str, or a list of dicts that each have a role and a content. "
                 "The last role must be user."
             )
-        sampling = _sampling(temperature, top_k, top_p, seed)
-        count = _checked("max_new_tokens", max_new_tokens, whole(0))
+        drawing = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
         with self._running():
-            conversation = self._conversation(template, system, thinking)
-            conversation.messages = list(turns[:-1])
-            return "".join(conversation.answer(turns[-1]["content"], count, sampling))
+            chat = _conversation(self, max_new_tokens, template, system, thinking, **drawing)
+            return "".join(chat.answer(list(turns)))
 
-    def answer(
-        self,
-        prompts: Iterable[str | dict | list],
-        max_new_tokens: int = 256,
-        *,
-        temperature: float = 0.0,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        seed: int = 123,
-        template: str | None = None,
-        system: str | None = None,
-        thinking: bool | None = None,
-    ) -> list[str]:
-        """The answer to each prompt, record or list of messages, as `chat` gives it, but faster."""
+    def answer(self, prompts: Iterable, max_new_tokens: int = 256, **settings: Any) -> list[str]:
+        """The answer to each prompt, record or list of messages. It takes the settings of `chat`,
+        and gives the same answers, but faster."""
         if isinstance(prompts, str | dict) or not isinstance(prompts, Iterable):
             raise UserError("prompts must be a list. For one prompt, use chat or [prompt].")
-        sampling = _sampling(temperature, top_k, top_p, seed)
-        count = _checked("max_new_tokens", max_new_tokens, whole(0))
-        own_fields = tuned_with(self.tokenizer).get("prompt_field", ())
-        questions = []
+        own_fields, questions = tuned_with(self.tokenizer).get("prompt_field", ()), []
         for number, prompt in enumerate(prompts):
             record = {"prompt": prompt} if isinstance(prompt, str) else prompt
             has_own = isinstance(record, dict) and record.keys() >= set(own_fields)
@@ -204,44 +174,24 @@ class Model:
             except Unusable as reason:
                 raise UserError(f"prompts[{number}] is among records that {reason}.") from None
         with self._running():
-            answerer = Answerer(self._conversation(template, system, thinking), count, sampling)
-            lines = with_progress(answerer.answers(questions), len(questions))
-            return [line["answer"] for line in lines]
-
-    def _conversation(
-        self, template: str | None, system: str | None, thinking: bool | None = None
-    ) -> Conversation:
-        if template not in (None, *TEMPLATES):
-            raise UserError(f"template must be one of {', '.join(TEMPLATES)}, not {template!r}.")
-        if not isinstance(system, str | None) or not isinstance(thinking, bool | None):
-            raise UserError("system must be a str, and thinking True or False.")
-        return Conversation(self.module, self.tokenizer, self.precision, template, system, thinking)
+            lines = answer_all(_conversation(self, max_new_tokens, **settings), questions, ())
+            return [line["answer"] for line in with_progress(lines, len(questions))]
 
     def judge(
-        self,
-        instructions: Location | Iterable,
-        max_new_tokens: int = 256,
-        *,
-        answers: Location | None = None,
-        generate: bool = False,
-        thinking: bool | None = None,
-        **flags: Any,
+        self, instructions: Location | Iterable, max_new_tokens: int = 256, **flags: Any
     ) -> dict:
-        """Answer the records, and score the answers as evaluate.py does. `answers` names a file
-        for them. The result has them too, under that name."""
-        if others := [name for name in flags if name not in ("encoding", *_RECORD_FLAGS)]:
-            raise UserError(f"judge has no use for {others[0]}. Leave it out.")
-        count = _checked("max_new_tokens", max_new_tokens, whole(0))
+        """Answer the records, and score the answers as evaluate.py does. Of its flags, this also
+        takes `answers`, `generate` and `thinking`. The result has the texts under "answers"."""
+        out, generate, thinking = (flags.pop(k, None) for k in ("answers", "generate", "thinking"))
         with self._running():
-            parser, flags = build_parser("train"), flags | {"instructions": instructions}
-            args = parser.parse_args(as_words(_with_records(flags), parser))
-            conversation = self._conversation(None, args.system, thinking)
-            exam = Exam.read(DataRequest.from_flags(args), conversation, generate)
-            exam.file = None if answers is None else AnswersFile(_location("answers", answers))
-            score = exam.sit(self.source, conversation, count)
+            args = _parsed(flags, ("encoding", *_RECORD_FLAGS), instructions=instructions)
+            chat = _conversation(self, max_new_tokens, None, args.system, thinking)
+            out = None if out is None else _location("answers", out)
+            exam = Exam(DataRequest.from_flags(args), chat, generate, out)
+            result = exam.sit(chat)
             if exam.file:
                 exam.file.finish()
-            return score | {"answers": exam.given[0]}
+            return result | {"answers": exam.given[0]}
 
     def evaluate(
         self,
@@ -255,23 +205,15 @@ class Model:
         """Score the whole of some files or of a text. Or score a task, whose file is `data`."""
         allowed: tuple = () if task else ("encoding", "text_field", "max_tokens", "instructions")
         allowed += _RECORD_FLAGS if "instructions" in flags else ()
-        if others := [name for name in flags if name not in allowed]:
-            raise UserError(f"evaluate has no use for {others[0]} here. Leave it out.")
         if data is None and text is None and task is None and "instructions" not in flags:
             raise UserError("evaluate needs something to score. Give data, text or task.")
         with self._running():
-            parser = build_parser("train")
-            flags = _with_text(_with_records(flags) | {"data": data, "task": task}, "data", text)
-            args = parser.parse_args(as_words(flags | {"context_length": context_length}, parser))
-            window = scoring_window(self.module, args.context_length)
-            where = window, self.precision, World(self.device)
-            if not task:
-                request = DataRequest.from_flags(args)
-                return score_text(self.module, self.tokenizer, request, *where)[0]
-            if len(args.data or ()) > 1:
+            args = _parsed(
+                flags, allowed, text, data=data, task=task, context_length=context_length
+            )
+            if task and len(args.data or ()) > 1:
                 raise UserError("A task's examples come from one file. Give only that as data.")
-            examples = load_task(task, args.data and args.data[0], self.tokenizer)
-            return score_task(self.module, examples, *where)
+            return score(self, args, World(self.device), [])
 
     def export(
         self,
@@ -288,19 +230,10 @@ class Model:
             raise UserError(f"to must be 'hf', 'gguf', 'peft' or 'book', not {to!r}.")
         with _restoring_tf32_and_explaining():
             destination, base = _location("out", out), vars(self.module).get("_base")
-            check_destination(
-                destination, to, overwrite, [self.source, *filter(None, [base])], force, dtype
-            )
-            return write_model(
-                self.module,
-                self.tokenizer,
-                to,
-                destination,
-                self.source,
-                base,
-                allow_missing_edits,
-                dtype,
-            )
+            sources = [self.source, base] if base else [self.source]
+            check_destination(destination, to, overwrite, sources, force, dtype)
+            how = self.source, base, allow_missing_edits, dtype
+            return write_model(self.module, self.tokenizer, to, destination, *how)
 
 
 def load(
@@ -310,7 +243,7 @@ def load(
     precision: str = "auto",
     n_heads: int | None = None,
     tokenizer: str | None = None,
-    edit: EditFunction | Location | None = None,
+    edit: Edit | None = None,
     allow_missing_edits: bool = False,
 ) -> Model:
     """A run folder, best.pt, gpt2, a Hugging Face folder or a .pth file."""
@@ -320,54 +253,81 @@ def load(
         chosen, name = inference_precision(where, str(precision)), os.fspath(model)
         heads = None if n_heads is None else _checked("n_heads", n_heads, whole(1))
         options = heads, tokenizer and str(tokenizer), edit and _edit(edit), allow_missing_edits
-        module, its_tokenizer = open_model(name, chosen, where, *options)
-        return Model(module, its_tokenizer, chosen, where, name)
+        return Model(*open_model(name, chosen, where, *options), chosen, where, name)
 
 
-def _with_text(flags: dict, name: str, text: Text | None) -> dict:
-    """A text from memory becomes a file in the cache, so that its run can be resumed."""
-    if text is None:
-        return flags
-    if flags.get(name) is not None:
-        raise UserError(f"Give {name} or {name.replace('data', 'text')}, not both.")
+def _conversation(
+    model: Model,
+    max_new_tokens: int,
+    template: str | None = None,
+    system: str | None = None,
+    thinking: bool | None = None,
+    **drawing: Any,
+) -> Conversation:
+    if template not in (None, *TEMPLATES):
+        raise UserError(f"template must be one of {', '.join(TEMPLATES)}, not {template!r}.")
+    if not isinstance(system, str | None) or not isinstance(thinking, bool | None):
+        raise UserError("system must be a str, and thinking True or False.")
+    count = _checked("max_new_tokens", max_new_tokens, whole(0))
+    return Conversation(model, count, _sampling(**drawing), template, system, thinking)
+
+
+def _parsed(flags: dict, allowed: tuple, text: Text | None = None, **more: Any) -> Namespace:
+    """Keywords are checked as the training scripts' flags of the same names are."""
+    if others := [name for name in flags if name not in allowed]:
+        raise UserError(f"This call has no use for {others[0]}. Leave it out.")
+    parser = build_parser("train")
+    return parser.parse_args(as_words(_in_files(flags | more, text), parser))
+
+
+def _in_files(flags: dict, text: Text | None, val_text: Text | None = None) -> dict:
+    """Texts and records from memory become files in the cache, so that a run can be resumed."""
+    flags = dict(flags)
+    for name in ("instructions", "val_data"):
+        value = flags.get(name)
+        if isinstance(value, Iterable) and not isinstance(value, str | dict | os.PathLike):
+            items = list(value)
+            are_records = any(isinstance(item, dict | list) for item in items)
+            flags[name] = _cached(_as_json_lines(items), ".jsonl") if are_records else items
+    for name, value in (("data", text), ("val_data", val_text)):
+        if value is not None and flags.get(name) is not None:
+            raise UserError(f"Give {name} or {name.replace('data', 'text')}, not both.")
+        if value is not None:
+            flags[name] = _cached(_as_one_text(value), ".txt")
+    return flags
+
+
+def _as_one_text(text: Text) -> str:
     documents = [text] if isinstance(text, str) else text
     if not isinstance(documents, Sequence) or not all(isinstance(d, str) for d in documents):
         raise UserError("text must be a str, or a list of them with one for each document.")
     if not any(document.strip() for document in documents):
         raise UserError("text is empty. Give some text.")
-    return flags | {name: _in_the_cache(END_OF_TEXT.join(documents), ".txt")}
+    return END_OF_TEXT.join(documents)
 
 
-def _with_records(flags: dict) -> dict:
-    """So do records from memory: dicts, or lists of messages."""
-    for name in ("instructions", "val_data"):
-        value = flags.get(name)
-        if isinstance(value, str | dict | os.PathLike) or not isinstance(value, Iterable):
-            continue
-        items = list(value)
-        flags = flags | {name: items}
-        if any(isinstance(item, dict | list) for item in items):
-            records = ({"messages": item} if isinstance(item, list) else item for item in items)
-            try:
-                lines = "".join(f"{json.dumps(record)}\n" for record in records)
-            except (TypeError, ValueError) as error:
-                raise UserError(f"{name} holds what is not text or JSON: {error}.") from None
-            flags[name] = _in_the_cache(lines, ".jsonl")
-    return flags
+def _as_json_lines(items: list) -> str:
+    records = ({"messages": item} if isinstance(item, list) else item for item in items)
+    try:
+        return "".join(f"{json.dumps(record)}\n" for record in records)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"A record holds what is not text or JSON: {error}.") from None
 
 
-def _in_the_cache(text: str, suffix: str) -> Path:
+def _cached(text: str, suffix: str) -> Path:
     content = text.encode(errors="replace")
     file = cache_folder("texts-v1") / f"{hashlib.sha256(content).hexdigest()[:16]}{suffix}"
     write_text(file, content.decode())
     return file
 
 
-def _sampling(temperature: float, top_k: int | None, top_p: float, seed: int) -> Sampling:
+def _sampling(
+    temperature: float = 0, top_k: Any = 0, top_p: float = 1, seed: int = 123
+) -> Sampling:
     return Sampling(
         _checked("temperature", temperature, non_negative),
         _checked("top_k", top_k or 0, whole(0)),
-        _checked("top_p", top_p, real(lambda p: 0 < p <= 1, "above 0 and at most 1")),
+        _checked("top_p", top_p, fraction),
         _checked("seed", seed, whole(-(2**63), 2**64 - 1)),
     )
 
@@ -405,10 +365,8 @@ def _restoring_tf32_and_explaining() -> Iterator[None]:
             before = "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
         try:
             yield
-        except UserError:
-            raise
         except Exception as error:
-            if message := explain(error):
+            if not isinstance(error, UserError) and (message := explain(error)):
                 raise UserError(message) from error
             raise
         finally:

@@ -2,44 +2,35 @@
 
 import sys
 from argparse import BooleanOptionalAction
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from common.flags.arguments import (
-    Parser,
-    add_device_options,
-    add_model_options,
-    add_sampling_options,
-    model_options,
-    path,
-)
+from common.flags.arguments import path, sampling_parser
 from common.flags.options import TEMPLATES
 from common.support.errors import UserError, clear_errors, printable, show
 from common.text.request import DataRequest, add_record_options, text_encoding
 
+PIPED = (
+    "these lines form one conversation, so each answer sees those before it. "
+    "To answer each line on its own, use --inputs and --answers."
+)
 
-def build_parser() -> Parser:
-    parser = Parser(__doc__)
-    add_model_options(parser)
+
+def main() -> None:
+    parser = sampling_parser(__doc__, max_new_tokens=256, temperature=None)
     add = parser.add_argument_group("conversation").add_argument
     add("--prompt", help="one message to answer (default: each line that you type)")
     add("--template", choices=TEMPLATES, help="how turns are laid out (default: the model's own)")
     add("--thinking", action=BooleanOptionalAction, help="whether Qwen3 thinks aloud first")
-    add = parser.add_argument_group("a file of prompts").add_argument
-    add(
-        "--inputs", metavar="FILE", help="a prompt on each line, or records: each is answered alone"
-    )
+    add = parser.add_argument_group("a file of prompts, each answered alone").add_argument
+    add("--inputs", metavar="FILE", help="a prompt on each line, or records")
     add("--answers", type=path, metavar="FILE", help="the .jsonl file to write, or to go on with")
     add("--encoding", type=text_encoding, help="the text encoding of --inputs (default: utf-8)")
     add_record_options(add)
-    add_sampling_options(parser, max_new_tokens=256, temperature=None)
-    add_device_options(parser)
-    return parser
-
-
-def main() -> None:
-    args = build_parser().parse_args()
+    args = parser.parse_args()
     has_file = args.inputs is not None
     if has_file != (args.answers is not None) or (has_file and args.prompt is not None):
         raise UserError("Give --inputs and --answers together, and without --prompt.")
@@ -47,43 +38,37 @@ def main() -> None:
         raise UserError("--prompt-field, --answer-field and --encoding need --inputs.")
 
     # torch loads only now, so that --help and a wrong flag answer at once.
-    from common.commands.answering import Answerer, answer_file
+    from common.commands.answering import answer_file
     from common.commands.conversation import Conversation, chosen_sampling, note
-    from common.commands.inference import inference_precision, open_model
+    from common.commands.inference import load_model
     from common.precision import select_device
 
-    device, _ = select_device(args.device)
-    precision = inference_precision(device, args.precision)
-    model, tokenizer = open_model(args.model, precision, device, *model_options(args))
-    chat = Conversation(model, tokenizer, precision, args.template, args.system, args.thinking)
-    chat.say_what_is_assumed(args.system)
-    sampling = chosen_sampling(tokenizer, args.temperature, args.top_k, args.top_p, args.seed)
+    model = load_model(args.model, args, select_device(args.device)[0])
+    how = args.max_new_tokens, chosen_sampling(args, model.tokenizer.generation)
+    chat = Conversation(model, *how, args.template, args.system, args.thinking)
+    chat.say_what_is_assumed()
     if has_file:
-        answerer = Answerer(chat, args.max_new_tokens, sampling)
-        count = answer_file(answerer, args.inputs, DataRequest.from_flags(args), args.answers)
+        count = answer_file(chat, args.inputs, DataRequest.from_flags(args), args.answers)
         print(printable(f"Written: {args.answers}, with {count:,} answer(s)"))
         return
-    is_typed = args.prompt is None and sys.stdin.isatty()
-    if is_typed:
+    messages = []
+    for number, message in enumerate(read_messages() if args.prompt is None else [args.prompt]):
+        if number == 1 and not sys.stdin.isatty():
+            note(PIPED)
+        messages.append({"role": "user", "content": message})
+        for text in chat.answer(messages):
+            show(text)
+        print()
+
+
+def read_messages() -> Iterator[str]:
+    if is_typed := sys.stdin.isatty():
         print("Type a message and press Enter. Ctrl-D or Ctrl-C ends the chat.", file=sys.stderr)
-    answered = 0
-    try:
+    with suppress(EOFError):
         while True:
-            message = input("> " * is_typed) if args.prompt is None else args.prompt
-            if message.strip() or args.prompt is not None:
-                if answered == 1 and not is_typed:
-                    note(
-                        "these lines form one conversation, so each answer sees those before it. "
-                        "To answer each line on its own, use --inputs and --answers."
-                    )
-                for text in chat.answer(message, args.max_new_tokens, sampling):
-                    show(text)
-                print()
-                answered += 1
-            if args.prompt is not None:
-                return
-    except EOFError:
-        print(end="\n" * is_typed)
+            if (message := input("> " if is_typed else "")).strip():
+                yield message
+    print(end="\n" if is_typed else "")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Score a model on a whole text, on the answers of records, or on LAMBADA or HellaSwag."""
 
 import json
-import math
 import os
 import sys
 from argparse import BooleanOptionalAction, Namespace
@@ -9,14 +8,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from common.flags.arguments import (
-    Parser,
-    add_device_options,
-    add_model_options,
-    model_options,
-    path,
-    whole,
-)
+from common.flags.arguments import Parser, add_device_options, add_model_options, path, whole
+from common.flags.options import TASKS
 from common.support.errors import UserError, clear_errors, printable
 from common.text.request import DataRequest, add_data_options
 
@@ -35,22 +28,12 @@ def parse_arguments() -> Namespace:
     add_model_options(parser, several=True)
     add_data_options(parser, validation=False)
     add = parser.add_argument_group("scoring").add_argument
-    add(
-        "--task",
-        choices=("lambada", "hellaswag"),
-        help="score this task. Its examples are downloaded, unless --data names their file",
-    )
-    add(
-        "--context-length",
-        type=whole(1),
-        help="tokens in a window (default: the model's, up to 8192)",
-    )
+    add("--task", choices=TASKS, help="score this task, on --data or on examples from the Hub")
+    add("--context-length", type=whole(1), help="of a window (default: the model's, up to 8192)")
     add("--batch-size", type=whole(1), help="windows in a pass (default: about 2,048 tokens)")
     add("--json", action="store_true", help="print one JSON object")
     add = parser.add_argument_group("the models' own answers to --instructions").add_argument
-    add(
-        "--answers", type=path, metavar="FILE", help="score them, and keep them in this .jsonl file"
-    )
+    add("--answers", type=path, metavar="FILE", help="score them, and keep them in this .jsonl")
     add("--max-new-tokens", type=whole(0), default=256, help="the most tokens in an answer")
     add("--generate", action="store_true", help="let a model write, where it could pick a label")
     add("--thinking", action=BooleanOptionalAction, help="whether Qwen3 thinks aloud first")
@@ -80,69 +63,49 @@ def main() -> None:
     args = parse_arguments()
 
     # torch loads only now, so that --help and a wrong flag answer at once.
-    from common.commands.answering import AnswersFile
     from common.commands.conversation import Conversation, note
-    from common.commands.inference import (
-        inference_precision,
-        open_model,
-        score_text,
-        scoring_window,
-    )
+    from common.commands.inference import load_model, score, scoring_window
     from common.commands.judging import Exam
     from common.distributed import one_process, process_group
-    from common.measure.tasks import describe_task, load_task, score_task
+    from common.measure.tasks import describe_task
 
-    request, results, exam = DataRequest.from_flags(args), [], None
+    results, exam = [], None
     with (process_group if "LOCAL_RANK" in os.environ else one_process)(args.device) as world:
-        precision = inference_precision(world.device, args.precision)
         for name in args.model:
-            model, tokenizer = open_model(name, precision, world.device, *model_options(args))
-            window = scoring_window(model, args.context_length)
-            notes: list[str] = []
-            if args.task:
-                task = load_task(args.task, args.data and args.data[0], tokenizer)
-                result = score_task(model, task, window, precision, world, show_bar=True)
-                text = describe_task(args.task, result)
-            else:
-                where = window, precision, world, args.batch_size
-                score, notes = score_text(model, tokenizer, request, *where)
+            model, notes = load_model(name, args, world.device), [world.note]
+            result = score(model, args, world, notes)
+            if not isinstance(result, dict):
                 names = ("loss", "perplexity", "bits_per_byte", "tokens", "correct")
-                result = {name: getattr(score, name) for name in names}
-                result["accuracy"] = score.correct / score.tokens
-                text = TEXT_LINE.format(**result)
-            for remark in filter(None, [world.note, *notes] if world.is_main else []):
+                result = {name: getattr(result, name) for name in names}
+                result["accuracy"] = result["correct"] / result["tokens"]
+            for remark in filter(None, notes if world.is_main else []):
                 note(remark)
             if args.instructions and world.size == 1 and not args.max_tokens:
-                chat = Conversation(model, tokenizer, precision, None, args.system, args.thinking)
-                exam = exam or Exam.read(request, chat, args.generate)
-                exam.file = exam.file or (args.answers and AnswersFile(args.answers))
+                habits = {"system": args.system, "thinking": args.thinking}
+                chat = Conversation(model, args.max_new_tokens, **habits)
+                exam = exam or Exam(DataRequest.from_flags(args), chat, args.generate, args.answers)
                 if args.wants_answers or exam.labels:
-                    chat.say_what_is_assumed(args.system)
-                    result |= exam.sit(name, chat, args.max_new_tokens)
+                    chat.say_what_is_assumed()
+                    result |= exam.sit(chat)
                 del chat
-            results.append(result | {"precision": precision.name, "context_length": window})
+            window = scoring_window(model.module, args.context_length)
+            results.append(result | {"precision": model.precision.name, "context_length": window})
             del model  # before the next one is loaded
     if not world.is_main:
         return
     if exam and exam.file:
         exam.file.finish()
     if args.json:
-        records = [
-            {key: None if _is_not_json(value) else value for key, value in result.items()}
-            for result in results
-        ]
-        named = [{"model": name} | r for name, r in zip(args.model, records, strict=True)]
-        print(json.dumps({"models": named} if len(named) > 1 else records[0]))
+        named = [{"model": name} | r for name, r in zip(args.model, results, strict=True)]
+        text = json.dumps({"models": named} if len(named) > 1 else results[0])
+        print(json.dumps(json.loads(text, parse_constant=lambda _: None)))  # JSON has no infinity
     elif exam and exam.given:
         print(exam.report(args.model, results))
     else:
-        print(printable(f"{text}, in {precision.name} at context length {window}"))
+        text = describe_task(args.task, result) if args.task else TEXT_LINE.format(**result)
+        print(printable(f"{text}, in {results[0]['precision']} at context length {window}"))
         if args.instructions:
             note(PER_TOKEN)
-
-
-def _is_not_json(value: object) -> bool:
-    return isinstance(value, float) and not math.isfinite(value)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from common.flags.arguments import Parser, path, positive, whole
+from common.flags.arguments import SEVERAL, Parser, path, positive, whole
+from common.flags.options import flag
 from common.flags.parser import Flags, build_parser, given_flags, options_from, under, with_config
 from common.support.errors import UserError, clear_errors
 from common.support.storage import write_text
@@ -24,15 +25,8 @@ def experiment_parser() -> Parser:
     add = parser.add_argument_group("the experiment").add_argument
     add("--try", action="append", metavar='"FLAGS"', help='an arm, such as "--edit idea.py"')
     add("--seeds", type=whole(1, 1000), default=5, help="how many, counting from --seed or 1")
-    add(
-        "--rates",
-        type=positive,
-        nargs="+",
-        action="extend",
-        metavar="RATE",
-        help="the learning rates to start with. One alone means no tuning (default: half, once "
-        "and twice --lr)",
-    )
+    text = "the rates to start with. One alone means no tuning (default: half, once and twice --lr)"
+    add("--rates", type=positive, metavar="RATE", help=text, **SEVERAL)
     add("--json", type=path, metavar="FILE", help="also write the result to this file")
     return parser
 
@@ -77,8 +71,8 @@ def _change(text: str, base: Flags) -> Flags:
         if change.get(name, base.get(name)) != base.get(name):
             remedy = "" if name in SAME_IN_ALL else ", or give all arms one --val-data"
             raise UserError(
-                f"--{name.replace('_', '-')} must be the same in every arm, or their losses would "
-                f'not compare. Move it out of --try "{text}"{remedy}.'
+                f"{flag(name)} must be the same in every arm, or their losses would not compare. "
+                f'Move it out of --try "{text}"{remedy}.'
             )
     return change
 

@@ -15,11 +15,7 @@ def main() -> None:
     parser = build_parser("ddp")
     parser.description = __doc__
     add = parser.add_argument_group("the machine to plan for").add_argument
-    add(
-        "--simulate",
-        metavar="CARD",
-        help="plan for a T4, RTX 3060, RTX 4090, A100, H100, MI300, Apple...",
-    )
+    add("--simulate", metavar="CARD", help="T4, RTX 3060, RTX 4090, A100, H100, MI300, Apple...")
     add("--memory-gb", type=positive, help="the memory of each card (default: its usual size)")
     add("--ranks", type=whole(1, 4096), default=1, help="the number of devices that 02 would use")
     add("--fsdp", action="store_true", help="plan for 03, which shards the model over the ranks")

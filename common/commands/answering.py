@@ -5,17 +5,15 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import astuple, dataclass, field
-from itertools import chain, islice, tee
+from contextlib import suppress
+from itertools import islice, tee
 from pathlib import Path
-from typing import BinaryIO
 
 from tqdm import tqdm
 
 from ..building.architectures import edits_in
 from ..distributed import World
 from ..formats.weights import checksum_of
-from ..generate import Sampling
 from ..kernels.batched_decoding import READ_AHEAD, generate_many, shared_opening, why_not_batched
 from ..measure.tasks import Example, likeliest_endings
 from ..support.errors import UserError
@@ -27,77 +25,61 @@ from ..text.request import DataRequest
 from .conversation import Conversation, note
 
 Question = Messages | Unusable  # a conversation that ends in the user's turn, or why there is none
+Labels = Sequence[str]  # if there are any, each answer is the likeliest of these
+LINE_START = b'{"fingerprint": "'
 
 
-@dataclass(frozen=True)
-class Answerer:
-    chat: Conversation  # for its model and its template. It never gets a message
-    max_new_tokens: int
-    sampling: Sampling = field(default_factory=Sampling)
-    labels: Sequence[str] = ()  # if there are any, each answer is the likeliest of these
+def answer_all(chat: Conversation, asked: Iterable[Question], labels: Labels) -> Iterator[dict]:
+    """In order. Each has its `answer`, and whether it `stopped` by itself, or an `error`."""
+    examples, to_answer = tee(_tokenised(chat, question, labels) for question in asked)
+    usable = (example for example in to_answer if isinstance(example, Example))
+    answers = _choose(chat, usable, labels) if labels else _generate(chat, usable)
+    for example in examples:
+        if isinstance(example, Unusable):
+            yield {"answer": "", "stopped": False, "error": f"one of the records that {example}"}
+        else:
+            yield next(answers)
 
-    def answers(self, questions: Iterable[Question]) -> Iterator[dict]:
-        """In order. Each has its `answer`, and whether it `stopped` by itself, or an `error`."""
-        prompts, to_answer = tee(map(self._prompt, questions))
-        usable = (prompt for prompt in to_answer if not isinstance(prompt, Unusable))
-        answers = self._choose(usable) if self.labels else self._generate(usable)
-        for prompt in prompts:
-            if isinstance(prompt, Unusable):
-                yield {"answer": "", "stopped": False, "error": f"one of the records that {prompt}"}
-            else:
-                yield next(answers)
 
-    def fingerprint(self) -> bytes:
-        """Of all that decides an answer, apart from the question."""
-        model, template = self.chat.model, self.chat.template
-        settings = self.max_new_tokens, astuple(self.sampling), self.chat.precision.name
-        layout = template.prompt([{"role": "user", "content": "?"}])
-        weights = {name: tensor.cpu() for name, tensor in model.weights().items()}
-        facts = checksum_of(weights), edits_in(model).of_the_model, layout
-        return ascii((facts, self.labels or settings)).encode()
+def _tokenised(chat: Conversation, question: Question, labels: Labels) -> Example | Unusable:
+    """The prompt's tokens, and those of each label after them, up to its end token."""
+    if isinstance(question, Unusable):
+        return question
+    window, wholes = chat.model.module.cfg.context_length, []
+    too_long = Unusable(f"are longer than the model's context of {window:,} tokens")
+    if sum(len(message["content"]) for message in question) > 100 * window:
+        return too_long  # known without tokenising it
+    try:
+        for label in labels:
+            answered = [*question, {"role": "assistant", "content": label}]
+            tokens, learnt = chat.template.encode(answered)  # as in training
+            wholes.append(tokens[: learnt.nonzero()[0][-1] + 1].tolist())
+        prompt = shared_opening(wholes) if wholes else chat.template.prompt(question)
+    except Unusable as reason:
+        return reason
+    if max([len(prompt) + 1, *map(len, wholes)]) > window + 1:
+        return too_long
+    return Example(prompt, [whole[len(prompt) :] for whole in wholes], [], 0)
 
-    def _prompt(self, question: Question) -> Example | Unusable:
-        """Its tokens, and those of each label after them."""
-        if isinstance(question, Unusable):
-            return question
-        template, window = self.chat.template, self.chat.model.cfg.context_length
-        too_long = Unusable(f"are longer than the model's context of {window:,} tokens")
-        if sum(len(message["content"]) for message in question) > 100 * window:
-            return too_long  # known without tokenising it
-        try:
-            wholes = [self._with_label(question, label) for label in self.labels]
-            prompt = shared_opening(wholes) if wholes else template.prompt(question)
-        except Unusable as reason:
-            return reason
-        if max([len(prompt) + 1, *map(len, wholes)]) > window + 1:
-            return too_long
-        return Example(prompt, [whole[len(prompt) :] for whole in wholes], [], 0)
 
-    def _with_label(self, question: Messages, label: str) -> list[int]:
-        """As in training: up to and including the end token."""
-        answered = [*question, {"role": "assistant", "content": label}]
-        tokens, learnt = self.chat.template.encode(answered)
-        return tokens[: learnt.nonzero()[0][-1] + 1].tolist()
+def _choose(chat: Conversation, examples: Iterator[Example], labels: Labels) -> Iterator[dict]:
+    model = chat.model
+    while some := list(islice(examples, READ_AHEAD)):
+        for best in likeliest_endings(model.module, some, model.precision, World(model.device)):
+            yield {"answer": labels[best], "stopped": True}
 
-    def _choose(self, examples: Iterator[Example]) -> Iterator[dict]:
-        model = self.chat.model
-        world = World(next(model.parameters()).device)
-        while some := list(islice(examples, READ_AHEAD)):
-            for best in likeliest_endings(model, some, self.chat.precision, world):
-                yield {"answer": self.labels[best], "stopped": True}
 
-    def _generate(self, examples: Iterator[Example]) -> Iterator[dict]:
-        model, tokenizer = self.chat.model, self.chat.template.tokenizer
-        if reason := why_not_batched(model):
-            note(f"the model answers one prompt at a time, which is slower, because {reason}.")
-        prompts, ends = (example.context for example in examples), tokenizer.end_tokens
-        how = self.max_new_tokens, self.sampling, self.chat.precision
-        for tokens in generate_many(model, prompts, *how, ends):
-            stopped = bool(tokens) and tokens[-1] in ends
-            spelt = b"".join(map(tokenizer.token_bytes, tokens[:-1] if stopped else tokens))
-            # A cut may leave half a character, and a first space is the template's.
-            text = codecs.getincrementaldecoder("utf-8")("replace").decode(spelt, final=stopped)
-            yield {"answer": text.removeprefix(" "), "stopped": stopped}
+def _generate(chat: Conversation, examples: Iterator[Example]) -> Iterator[dict]:
+    model, tokenizer = chat.model.module, chat.template.tokenizer
+    if reason := why_not_batched(model):
+        note(f"the model answers one prompt at a time, which is slower, because {reason}.")
+    how = chat.max_new_tokens, chat.sampling, chat.model.precision, tokenizer.end_tokens
+    for tokens in generate_many(model, (example.context for example in examples), *how):
+        stopped = bool(tokens) and tokens[-1] in tokenizer.end_tokens
+        spelt = b"".join(map(tokenizer.token_bytes, tokens[:-1] if stopped else tokens))
+        # A cut may leave half a character, and a first space is the template's.
+        text = codecs.getincrementaldecoder("utf-8")("replace").decode(spelt, final=stopped)
+        yield {"answer": text.removeprefix(" "), "stopped": stopped}
 
 
 class AnswersFile:
@@ -109,92 +91,92 @@ class AnswersFile:
             raise UserError(f"--answers {path} is a folder, a pipe or a device. Name a file.")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
-        self.path, self.position, self.kept = path, 0, 0
+        self.path, self.kept, self.unread = path, 0, _whole_lines(path)
 
     def lines(
-        self, answerer: Answerer, questions: Iterable[tuple[Question, dict]]
+        self, chat: Conversation, asked: Iterable[tuple[Question, dict]], labels: Labels
     ) -> Iterator[dict]:
         """The line for each question: first those that are there, then new ones as they are
         written. The dict beside a question goes into its line."""
-        job = hashlib.sha256(answerer.fingerprint())
-
-        def opening(question: Question, facts: dict) -> dict:
-            digest = job.copy()
-            digest.update(ascii((question, facts.get("expected"))).encode())
-            prompt = "" if isinstance(question, Unusable) else question[-1]["content"]
-            return {"fingerprint": digest.hexdigest()[:16], **facts, "prompt": prompt}
-
-        waiting = ((question, opening(question, facts)) for question, facts in questions)
-        with self.path.open("r+b") as file:
-            file.seek(self.position)
-            for question, start in waiting:
-                if not (line := self._next_line(file, start["fingerprint"])):
-                    waiting = chain([(question, start)], waiting)  # type: ignore[assignment]
-                    break
-                yield line
-            starts, rest = tee(waiting)
-            answers = answerer.answers(question for question, _ in rest)
+        job = _job_fingerprint(chat, labels)
+        waiting = ((question, _line_start(job, question, facts)) for question, facts in asked)
+        for text, (_, start) in zip(self.unread, waiting, strict=False):
+            yield self._kept(text, start["fingerprint"])
+        starts, rest = tee(waiting)
+        answers = answer_all(chat, (question for question, _ in rest), labels)
+        with self.path.open("ab") as file:
             for (_, start), answer in zip(starts, answers, strict=True):
                 text = json.dumps(start | answer, ensure_ascii=False)
                 for separator in "\x85\u2028\u2029":  # some readers end a line at these too
                     text = text.replace(separator, json.dumps(separator)[1:-1])
                 file.write(text.encode(errors="backslashreplace") + b"\n")
                 file.flush()
-                self.position = file.tell()
                 yield start | answer
 
     def finish(self) -> None:
-        if self.position < self.path.stat().st_size:
-            raise self._belongs_elsewhere()
+        for text in self.unread:
+            self._kept(text, "no question is left for it")
         if self.kept:
             note(f"kept the {self.kept:,} answer(s) that {self.path} already held.")
 
-    def _next_line(self, file: BinaryIO, fingerprint: str) -> dict | None:
-        text, start = file.readline(), json.dumps({"fingerprint": fingerprint})[:-1].encode()
-        if not text.endswith(b"\n") and start.startswith(text[: len(start)]):
-            file.truncate(file.seek(self.position))  # the job was killed in mid-line
-            return None
-        try:
+    def _kept(self, text: bytes, fingerprint: str) -> dict:
+        self.kept += 1
+        with suppress(ValueError, TypeError, KeyError, RecursionError):
             line = json.loads(text)
-            if line["fingerprint"] != fingerprint or not isinstance(line["answer"], str):
-                raise self._belongs_elsewhere()
-        except (ValueError, TypeError, KeyError, RecursionError):
-            raise self._belongs_elsewhere() from None
-        self.position, self.kept = file.tell(), self.kept + 1
-        return line
-
-    def _belongs_elsewhere(self) -> UserError:
-        return UserError(
-            f"Line {self.kept + 1:,} of {self.path} is not from this job: the model, the prompts "
+            if line["fingerprint"] == fingerprint and isinstance(line["answer"], str):
+                return line
+        raise UserError(
+            f"Line {self.kept:,} of {self.path} is not from this job: the model, the prompts "
             "or the settings differ. The file is unchanged. Delete it, or give --answers another."
         )
 
 
+def _whole_lines(path: Path) -> Iterator[bytes]:
+    with path.open("r+b") as file:
+        for text in file:
+            if text.endswith(b"\n") or not LINE_START.startswith(text[: len(LINE_START)]):
+                yield text
+            else:  # a job was killed in mid-line
+                file.truncate(file.tell() - len(text))
+
+
+def _job_fingerprint(chat: Conversation, labels: Labels) -> str:
+    """Of all that decides an answer, apart from the question."""
+    model, layout = chat.model.module, chat.template.prompt([{"role": "user", "content": "?"}])
+    weights = checksum_of({name: tensor.cpu() for name, tensor in model.weights().items()})
+    settings = labels or (chat.max_new_tokens, chat.sampling, chat.model.precision.name)
+    return ascii((weights, edits_in(model).of_the_model, layout, settings))
+
+
+def _line_start(job: str, question: Question, facts: dict) -> dict:
+    digest = hashlib.sha256(ascii((job, question, facts.get("expected"))).encode())
+    prompt = "" if isinstance(question, Unusable) else question[-1]["content"]
+    return {"fingerprint": digest.hexdigest()[:16], **facts, "prompt": prompt}
+
+
 def with_progress(lines: Iterable[dict], total: int) -> Iterator[dict]:
     """Shows a bar, and at the end counts the answers that are missing or cut off."""
-    faults: Counter[str] = Counter()
-    first: dict[str, int] = {}
+    faults: dict[str, tuple[int, int]] = {}  # how many, and the number of the first
     bar = tqdm(lines, "Answering", total, unit=" answers", disable=None, smoothing=0)
     for number, line in enumerate(bar, start=1):
         if not line.get("stopped"):
-            fault = line.get("error", "")
-            faults[fault] += 1
-            first.setdefault(fault, number)
+            count, first = faults.get(fault := line.get("error", ""), (0, number))
+            faults[fault] = count + 1, first
         yield line
-    for fault, count in faults.items():
+    for fault, (count, first) in faults.items():
         what = f"record(s) have an empty answer, each being {fault}"
         what = what if fault else "answer(s) were cut off, by --max-new-tokens or by the context"
-        note(f"{count:,} {what}; the first is number {first[fault]:,}.")
+        note(f"{count:,} {what}; the first is number {first:,}.")
 
 
-def answer_file(answerer: Answerer, inputs: str, request: DataRequest, out: Path) -> int:
+def answer_file(chat: Conversation, inputs: str, request: DataRequest, out: Path) -> int:
     """What `chat.py --inputs` does. Returns the number of answers."""
     sources, notes = find_sources([inputs], "--inputs")
 
     def questions(notes: list[str]) -> Iterator[Question]:
         for source in (source.fetched() for source in sources):
             if (lines := read_lines(source, request)) is None:
-                tokenizer = answerer.chat.template.tokenizer
+                tokenizer = chat.template.tokenizer
                 rows = read_conversations([source], request, tokenizer, notes, to_answer=True)
                 yield from (messages for _, _, messages in rows)
             elif request.prompt_field:
@@ -212,7 +194,7 @@ def answer_file(answerer: Answerer, inputs: str, request: DataRequest, out: Path
     for text in notes:
         note(text)
     file = AnswersFile(out)
-    lines = file.lines(answerer, ((question, {}) for question in questions([])))
+    lines = file.lines(chat, ((question, {}) for question in questions([])), labels=())
     count = sum(1 for _ in with_progress(lines, usable.total()))
     file.finish()
     return count

@@ -1,7 +1,8 @@
 """Put a stored model on a device, ready to sample from or to score with."""
 
+from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from ..formats.weights import as_trained, load_pretrained
 from ..kernels.apply import INFERENCE, apply_speedups
 from ..kernels.choose import tune_for_sampling
 from ..measure.evaluate import Score, evaluate, evaluate_answers
+from ..measure.tasks import load_task, score_task
 from ..model import GPTModel
 from ..planning.defaults import check_context
 from ..planning.speedups import default_speedups
@@ -24,6 +26,22 @@ from ..text.request import DataRequest
 from ..text.tokenizer import Tokenizer
 
 LONGEST_DEFAULT_WINDOW = 8192  # an open model may allow 131,072, which would take hours
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    module: GPTModel = field(repr=False)  # in evaluation mode
+    tokenizer: Tokenizer = field(repr=False)
+    precision: Precision = field(repr=False)
+    device: torch.device
+    source: str = "The model"  # from where it was loaded
+
+
+def load_model(name: str, args: Namespace, device: torch.device) -> LoadedModel:
+    """`args` has the flags of add_model_options, and --precision."""
+    precision = inference_precision(device, args.precision)
+    how = args.n_heads, args.tokenizer, args.edit, args.allow_missing_edits
+    return LoadedModel(*open_model(name, precision, device, *how), precision, device, name)
 
 
 def inference_precision(device: torch.device, request: str) -> Precision:
@@ -56,29 +74,25 @@ def scoring_window(model: GPTModel, context_length: int | None) -> int:
     return check_context(context_length or usual, model.cfg)
 
 
-def score_text(
-    model: GPTModel,
-    tokenizer: Tokenizer,
-    request: DataRequest,
-    context_length: int | None,
-    precision: Precision,
-    world: World,
-    batch_size: int | None = None,
-) -> tuple[Score, list[str]]:
-    """The score of the whole text, and notes on how it was read."""
-    window, lengths = scoring_window(model, context_length), tokenizer.byte_lengths
+def score(model: LoadedModel, args: Namespace, world: World, notes: list[str]) -> Score | dict:
+    """Of --task, --instructions or --data, as a whole. How that was read is added to `notes`."""
+    module, tokenizer, request = model.module, model.tokenizer, DataRequest.from_flags(args)
+    window, where = scoring_window(module, args.context_length), (model.precision, world)
+    if args.task:
+        task = load_task(args.task, args.data and args.data[0], tokenizer)
+        return score_task(module, task, window, *where, show_bar=True)
+    how: dict = {"show_bar": True, "byte_lengths": tokenizer.byte_lengths}
     if request.instructions:
-        notes: list[str] = []
         with world.fail_together(patient=True):
             sources, _ = find_sources(request.instructions, "--instructions")
             chatting = with_template(tokenizer, system=request.system)
             records = read_instructions(sources, request, chatting, window, notes)
-        size = batch_size or max(2048 // max(map(len, records)), 1)
-        return evaluate_answers(model, records, precision, world, size, 0, True, lengths), notes
+        size = args.batch_size or max(2048 // max(map(len, records)), 1)
+        return evaluate_answers(module, records, *where, size, **how)
     with world.fail_together(patient=True):
         corpus = open_corpus(request, tokenizer)
     if len(corpus.tokens) < 2:
         raise UserError(f"{corpus.label} is too short: found 1 token, and scoring needs 2.")
-    where = precision, world, batch_size or max(2048 // window, 1)
-    score = evaluate(model, corpus.tokens, window, *where, show_bar=True, byte_lengths=lengths)
-    return score, corpus.notes
+    notes += corpus.notes
+    size = args.batch_size or max(2048 // window, 1)
+    return evaluate(module, corpus.tokens, window, *where, size, **how)

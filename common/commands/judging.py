@@ -1,34 +1,25 @@
 """Set the answers of one model, or of several, against the right ones."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from pathlib import Path
 
 from ..measure.answers import compare_answers, labels_of, score_answers
 from ..support.errors import UserError, printable
 from ..support.table import table
 from ..text.chat.dataset import read_conversations
-from ..text.chat.messages import Messages, Unusable
+from ..text.chat.messages import Unusable
 from ..text.corpus import find_sources
 from ..text.request import DataRequest
-from .answering import Answerer, AnswersFile, with_progress
+from .answering import AnswersFile, answer_all, with_progress
 from .conversation import Conversation
 
 SHOWN_MISSES, SHOWN_CHARACTERS = 5, 60
 
 
-@dataclass
 class Exam:
     """Every model gets the same questions. One that it cannot take counts as a miss."""
 
-    questions: list[Messages]
-    wanted: list[str]
-    labels: list[str]  # empty if the answers are to be generated
-    file: AnswersFile | None = None
-    given: list[list[str]] = field(default_factory=list)  # by each model so far
-
-    @classmethod
-    def read(cls, request: DataRequest, chat: Conversation, generate: bool) -> "Exam":
+    def __init__(self, request: DataRequest, chat: Conversation, generate: bool, out: Path | None):
         sources, _ = find_sources(request.instructions, "--instructions")
         rows = read_conversations(sources, request, chat.template.tokenizer, [])
         records = [messages for _, _, messages in rows if not isinstance(messages, Unusable)]
@@ -37,26 +28,24 @@ class Exam:
                 "No record has both a prompt and an answer. Name their fields with --prompt-field "
                 "and --answer-field."
             )
-        wanted = [messages[-1]["content"].strip() for messages in records]
-        labels = [] if generate else labels_of(wanted)
-        return cls([messages[:-1] for messages in records], wanted, labels)
+        self.questions = [messages[:-1] for messages in records]
+        self.wanted = [messages[-1]["content"].strip() for messages in records]
+        self.labels = [] if generate else labels_of(self.wanted)  # none, if answers are generated
+        self.file = AnswersFile(out) if out else None
+        self.given: list[list[str]] = []  # by each model so far
 
-    def sit(self, name: str, chat: Conversation, max_new_tokens: int) -> dict:
+    def sit(self, chat: Conversation) -> dict:
         """The model's scores. For each model but the first, also how it differs from the first."""
-        answerer = Answerer(chat, max_new_tokens, labels=self.labels)
         if self.file:
-            facts = ({"model": name, "expected": right} for right in self.wanted)
-            answers = self.file.lines(answerer, zip(self.questions, facts, strict=True))
+            facts = ({"model": chat.model.source, "expected": right} for right in self.wanted)
+            answers = self.file.lines(chat, zip(self.questions, facts, strict=True), self.labels)
         else:
-            answers = answerer.answers(self.questions)
-        lines = list(with_progress(answers, len(self.questions)))
-        # What a model thinks aloud before it answers is no part of the answer.
-        given = [
-            (
-                line["answer"] if "</think>" in right else line["answer"].split("</think>")[-1]
-            ).strip()
-            for line, right in zip(lines, self.wanted, strict=True)
-        ]
+            answers = answer_all(chat, self.questions, self.labels)
+        lines, given = list(with_progress(answers, len(self.questions))), []
+        for line, right in zip(lines, self.wanted, strict=True):
+            # What a model thinks aloud before it answers is no part of the answer.
+            text = line["answer"] if "</think>" in right else line["answer"].split("</think>")[-1]
+            given.append(text.strip())
         score = score_answers(given, self.wanted)
         if self.labels:
             counts = Counter(zip(self.wanted, given, strict=True))
@@ -68,7 +57,7 @@ class Exam:
         self.given.append(given)
         return score
 
-    def report(self, names: Sequence[str], scores: Sequence[dict]) -> str:
+    def report(self, names: list[str], scores: list[dict]) -> str:
         columns = [_measures(score) for score in scores]
         rows = [(measure, *(column[measure] for column in columns)) for measure in columns[0]]
         how = f"the likeliest of {len(self.labels)} labels" if self.labels else "greedy answers"
@@ -80,8 +69,8 @@ class Exam:
                 header = ("Right label", *(f"Picked {label}" for label in self.labels))
                 parts.append(f"The labels of {name}:\n{table(header, counts)}")
             misses = [
-                [_brief(text) for text in (question[-1]["content"], right, answer)]
-                for question, right, answer in zip(self.questions, self.wanted, given, strict=True)
+                [_brief(text) for text in (asked[-1]["content"], right, answer)]
+                for asked, right, answer in zip(self.questions, self.wanted, given, strict=True)
                 if answer != right
             ]
             if misses:
@@ -107,18 +96,16 @@ def _measures(score: dict) -> dict[str, str]:
 
 
 def _verdict(name: str, first: str, score: dict) -> str:
-    def luck(is_clear: bool) -> str:
-        return "more than luck" if is_clear else "which may be luck"
-
+    luck = {True: "more than luck", False: "which may be luck"}
     text = (
         f"{name} gets {score['won']:,} right that {first} misses, and misses {score['lost']:,} "
-        f"that it gets: p = {score['p_value']:.2g}, {luck(score['p_value'] < 0.05)}."
+        f"that it gets: p = {score['p_value']:.2g}, {luck[score['p_value'] < 0.05]}."
     )
     if "confusion" in score:
         return text
     gain, low, high = (score[f"chrf_gain{end}"] for end in ("", "_low", "_high"))
     interval = f"95% interval {low:+.1f} to {high:+.1f}"
-    return f"{text}\nIts chrF differs by {gain:+.1f} ({interval}), {luck(low > 0 or high < 0)}."
+    return f"{text}\nIts chrF differs by {gain:+.1f} ({interval}), {luck[low > 0 or high < 0]}."
 
 
 def _brief(text: str) -> str:

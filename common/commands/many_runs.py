@@ -29,9 +29,7 @@ Slot = tuple[Flags, dict[str, str]]  # a share of the machine: its flags and env
 
 def plan_of(flags: Flags) -> dict:
     """plan.py's figures. An edit is left out, unless the first weights may need it."""
-    wanted = {
-        name: value for name, value in flags.items() if name != "edit" or "init_from" in flags
-    }
+    wanted = flags if "init_from" in flags else flags | {"edit": None}
     words = [*command(ROOT / "scripts" / "plan.py"), *as_words(wanted, build_parser("train"))]
     done = subprocess.run([*words, "--json"], capture_output=True, text=True, errors="replace")
     if done.returncode:
@@ -62,14 +60,14 @@ def train_all(runs: dict[Path, Flags], slots: list[Slot]) -> None:
     """A run that has ended is not repeated, and one that was stopped is resumed."""
     waiting = deque(folder for folder in runs if not has_ended(folder))
     running: dict[int, tuple[Path, subprocess.Popen]] = {}  # by slot
-    stop = StopRequest(announce=False, owns_process=False)
+    stop, alone = StopRequest(announce=False, owns_process=False), World(torch.device("cpu"))
     try:
         while (waiting or running) and not stop.signal:
             for slot, (flags, variables) in enumerate(slots):
                 if slot in running and running[slot][1].poll() is not None and not stop.signal:
                     _report(*running.pop(slot), runs)
                 # The run of an experiment that was killed may still be going on.
-                if slot in running or not waiting or _is_in_use(waiting[0]):
+                if slot in running or not waiting or RunFolder(waiting[0], alone).is_in_use():
                     continue
                 if not has_ended(folder := waiting.popleft()):
                     running[slot] = folder, _start(folder, runs[folder] | flags, variables)
@@ -84,10 +82,6 @@ def train_all(runs: dict[Path, Flags], slots: list[Slot]) -> None:
     if stop.signal:
         print("Stopped. The same command goes on from here.", flush=True)
         raise KeyboardInterrupt
-
-
-def _is_in_use(folder: Path) -> bool:
-    return RunFolder(folder, World(torch.device("cpu"))).is_in_use()
 
 
 def _start(folder: Path, flags: Flags, variables: dict[str, str]) -> subprocess.Popen:

@@ -48,16 +48,9 @@ def real(allowed: Callable[[float], bool], wording: str) -> Callable[[str], floa
     return number
 
 
-def positive(text: str) -> float:
-    return real(lambda value: value > 0, "above 0")(text)
-
-
-def non_negative(text: str) -> float:
-    return real(lambda value: value >= 0, "0 or more")(text)
-
-
-def fraction(text: str) -> float:
-    return real(lambda value: 0 < value <= 1, "above 0 and at most 1")(text)
+positive = real(lambda value: value > 0, "above 0")
+non_negative = real(lambda value: value >= 0, "0 or more")
+fraction = real(lambda value: 0 < value <= 1, "above 0 and at most 1")
 
 
 def path(text: str) -> Path:
@@ -88,22 +81,18 @@ def model_options(args: argparse.Namespace) -> tuple[int | None, str | None, Pat
     return args.n_heads, args.tokenizer, args.edit, args.allow_missing_edits
 
 
-def add_sampling_options(parser: Parser, max_new_tokens: int, temperature: float | None) -> None:
-    """A temperature of None leaves it and top-p to the model."""
+def sampling_parser(about: str | None, max_new_tokens: int, temperature: float | None) -> Parser:
+    """For a command in which a model writes. With no temperature, that and top-p are its own."""
+    parser, is_own = Parser(about), temperature is None
+    add_model_options(parser)
     add = parser.add_argument_group("sampling").add_argument
     add("--max-new-tokens", type=whole(0), default=max_new_tokens, help="the most tokens to add")
-    add(
-        "--temperature",
-        type=non_negative,
-        default=temperature,
-        help="higher values give more varied text. 0 always takes the likeliest token"
-        + (" (default: 0, unless the model asks for another)" if temperature is None else ""),
-    )
+    text = "higher values give more varied text. 0 always takes the likeliest token"
+    text += " (default: 0, unless the model asks for another)" if is_own else ""
+    add("--temperature", type=non_negative, default=temperature, help=text)
     add("--top-k", type=whole(1), help="draw from the k likeliest tokens (default: all)")
-    add(
-        "--top-p",
-        type=fraction,
-        default=None if temperature is None else 1.0,
-        help="draw from the likeliest tokens whose probabilities add up to this",
-    )
+    text = "draw from the likeliest tokens whose probabilities add up to this"
+    add("--top-p", type=fraction, default=None if is_own else 1.0, help=text)
     add("--seed", type=whole(0), default=123, help="the same seed gives the same text")
+    add_device_options(parser)
+    return parser
