@@ -29,7 +29,7 @@ _NOW_IN = {  # today's folder: {the folder that they were in: the modules}
     "run": {"": "runlog signals summary"},
     "commands": {"": "diagnosis inference", "run": "diagnosis inference launcher"},
     "compat": {
-        "": "arguments layers memory options plan settings",
+        "": "arguments layers memory options settings",
         "run": "options",
         "formats": "edits",
     },
@@ -42,6 +42,7 @@ MOVED = {
 } | {
     **dict.fromkeys(("corpus", "textfile", "token_cache"), "compat.text"),
     "matmul": "compat.layers",
+    "plan": "compat.settings",
     "fp8_linear": "fp8",
     "display.edit_rows": "edits.report",
     "kernels.rope_table": "kernels.rope",
@@ -51,7 +52,7 @@ MOVED = {
     "planning.problem": "planning.defaults",
     "run.edit_record": "planning.start",
     "run.health": "run.divergence",
-    "run.plan": "compat.run_plan",
+    "run.plan": "compat.options",
     "support.swaps": "edits.stock",
     **dict.fromkeys(("text.charsets", "text.readers.charsets"), "text.readers.textfile"),
     **dict.fromkeys(("text.compression", "text.readers.compression"), "text.readers.textfile"),

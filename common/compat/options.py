@@ -1,14 +1,17 @@
-"""Up to 0.2, the flags were a Namespace, which a script was free to change."""
+"""Up to 0.2, the flags were a Namespace. A script was free to change them, and its plan too."""
 
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 
-from ..config import Speedups
+from ..config import RunConfig, Speedups
+from ..distributed import World
 from ..flags import parser
 from ..flags.options import SPEED, Options, flag
 from ..flags.parser import DESCRIPTIONS, build_parser
+from ..planning import plan, values
 from ..planning.resume import recorded_flags
+from ..precision import Precision
 
 SPEEDUP_HELP = {f.name: parser.help_texts()[f.name] for f in fields(Speedups)}
 
@@ -25,3 +28,20 @@ def as_options(args: Namespace | Options) -> Options:
     given = {name: value for name, value in vars(args).items() if name in known}
     given["from_python"] = given.get("from_python") or getattr(args, "keywords", False)
     return Options(**given)
+
+
+class Plan(values.Plan):
+    args: Namespace
+    cfg: RunConfig
+    options: Options
+    __setattr__ = object.__setattr__  # not frozen
+    saved = property(lambda self: self.start.saved)
+    compile_reason = property(lambda self: dict(self.notes)["Compile"])
+
+
+def plan_run(args: Namespace, precision: Precision, world: World) -> Plan:
+    # Those scripts have no line for CUDA graphs, so the report must not say that they are on.
+    old = Plan(**vars(plan.plan_run(replace(as_options(args), cuda_graphs=None), precision, world)))
+    old.cfg = replace(old.cfg, speedups=replace(old.cfg.speedups, cuda_graphs=False))
+    old.args = args
+    return old

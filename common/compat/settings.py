@@ -1,8 +1,9 @@
-"""0.1's functions, which filled in the flags in place. planning/ has taken over their job."""
+"""Release 0.1's settings.py and plan.py, whose functions filled in the flags in place."""
 
 import math
 from argparse import Namespace
 from dataclasses import replace
+from typing import Any
 
 from ..config import PRESETS, RECIPES, ModelConfig, RunConfig, Speedups
 from ..distributed import World
@@ -10,14 +11,19 @@ from ..measure.memory import total_bytes
 from ..planning import defaults, resume
 from ..planning.defaults import MAX_DEFAULT_EPOCHS, check_context
 from ..planning.memory import CPU_MICRO_BATCH_TOKENS, MemoryModel, divisors
+from ..planning.speedups import reuses_memory
 from ..planning.timing import Machine
+from ..planning.values import Start
 from ..precision import Precision
+from ..support.allocator import reuse_freed_memory
 from ..support.errors import UserError
+from . import options as second_release
 from .options import as_options
 
 FINE_TUNING = {"lr": 5e-5, "dropout": 0.1, "context_length": 256, "batch_size": 4, "steps": 1000}
 MEMORY_SHARE = 0.8  # that a default may plan to use: the estimate is rough
 FIXED_ON_RESUME = ("preset", "context_length", "batch_size", "seed", "optimizer", "recipe")
+_DEFAULTED = ("lr", "dropout", "clip", "weight_decay", "steps", "warmup_steps", "eval_every")
 
 
 def _fill(args: Namespace, **values: object) -> None:
@@ -83,3 +89,39 @@ def smaller_batch_advice(script: str, size: int) -> str:
     if script == "orig":
         return f"Use --batch-size {size}, or 01 with --micro-batch-size {size}."
     return f"Use --micro-batch-size {size}, which gives the same result in less memory."
+
+
+class Plan(second_release.Plan):
+    def __init__(
+        self,
+        args: Any,
+        cfg: Any,
+        precision: Any,
+        world: Any,
+        folder: Any,
+        tokenizer: Any,
+        data: Any,
+        weights: Any,
+        saved: Any,
+        compile_reason: str,
+    ) -> None:
+        start = Start(tokenizer, weights and cfg.model, weights, saved)
+        notes = (("Compile", compile_reason),)
+        super().__init__(as_options(args), start, cfg, precision, world, folder, data, None, notes)
+        self.args = args
+
+
+def plan_run(args: Namespace, precision: Precision, world: World) -> second_release.Plan:
+    if reuses_memory(as_options(args), precision):
+        reuse_freed_memory()
+    made = second_release.plan_run(args, precision, world)
+    chosen = resume.as_flags(made.cfg)
+    vars(args).update({n: chosen[n] for n in (*FIXED_ON_RESUME, *_DEFAULTED, "eval_tokens")})
+    if args.script != "orig":
+        return made
+    # That 00's loop takes the batch in one pass, or not at all.
+    size, _ = fit_micro_batch(args, made.cfg.model, made.cfg.speedups, precision, world)
+    made.data.micro_batch_size = size
+    made.cfg = replace(made.cfg, micro_batch_size=size)
+    made.options = replace(made.options, micro_batch_size=size)
+    return made

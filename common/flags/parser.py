@@ -144,7 +144,7 @@ def _refuse_conflicts(options: Options) -> None:
         return [flag(name) for name in names if getattr(options, name) is not None]
 
     sizes = given("preset", "vocab_size", *SHAPE) if options.init_from else []
-    resume = options.resume
+    resume, graphs = options.resume, options.cuda_graphs
     for_records = given("template", "prompt_field", "answer_field", "system")
     for_text = given("text_field", "val_tokens", "batch_tokens", "vocab_size")
     for_text += ["--shift-windows"] if options.shift_windows else []
@@ -164,6 +164,10 @@ def _refuse_conflicts(options: Options) -> None:
         and not (options.init_from or resume),
         "--lora has no fp8 form: use --precision bf16.": options.lora
         and options.precision == "fp8",
+        "--cuda-graphs works only in 01: leave it out.": graphs and options.loop.distributed,
+        "--cuda-graphs keeps gradients for each record length: leave it out, or add --lora.": (
+            graphs and options.instructions and not (options.lora or resume)
+        ),
         "--task-data needs --task.": options.task_data and not options.task and not resume,
         "--resume needs --out, the run folder to continue.": resume and not options.out,
         "--dry-run starts afresh: leave out --resume.": resume and options.dry_run,

@@ -10,9 +10,7 @@ import torch
 from ..config import RunConfig
 from ..distributed import World
 from ..flags.options import Options
-from ..flags.parser import flags_in
 from ..formats.checkpoint import Checkpoint, has_checkpoint, load_latest
-from ..formats.metrics import iter_metrics
 from ..formats.runfolder import RunFolder
 from ..instructions import training_data
 from ..measure.flops import flops_per_sequence, flops_per_token
@@ -53,7 +51,7 @@ def plan_run(options: Options, precision: Precision, world: World) -> Plan:
             with world.fail_together(patient=True):
                 resumed = resumed_start(options, saved, from_previous=bool(warning))
         elif folder and options.resume:
-            options, warning = _start_again(folder, options, saved)
+            options, warning = resume.start_again(options, folder, saved)
         options = _with_absolute_paths(options)
         plan = _checked(design_run(options, Machine.of(precision, world), world, resumed))
         name = plan.cfg.preset or ("fine-tuned" if plan.cfg.init_from else plan.cfg.recipe)
@@ -233,13 +231,6 @@ def _refuse_what_cannot_work(options: Options, precision: Precision) -> None:
     for package, wanted in (("tensorboard", options.tensorboard), ("wandb", options.wandb)):
         if wanted and not importlib.util.find_spec(package):
             raise UserError(f"--{package} needs its package: pip install {package}")
-    if options.loop.distributed and options.cuda_graphs:
-        raise UserError("--cuda-graphs works only in 01, on one GPU. Leave it out.")
-    if options.instructions and options.cuda_graphs and not options.lora:
-        raise UserError(
-            "--cuda-graphs would keep a set of gradients for each length of record. Leave it out, "
-            "or add --lora, whose gradients are small."
-        )
     if options.loop.sharded and precision.hardware.backend == "mps":
         raise UserError("03 cannot shard on MPS. Use 01, or add --device cpu.")
 
@@ -266,19 +257,3 @@ def _open_for_resume(folder: RunFolder, options: Options) -> tuple[Checkpoint | 
     folder.claim()
     with folder.world.fail_together(patient=True):
         return load_latest(folder.path, mapped=options.loop.sharded)
-
-
-def _start_again(
-    folder: RunFolder, options: Options, dry_run: Checkpoint | None
-) -> tuple[Options, str]:
-    note = f"{folder.path} {'holds only a dry run' if dry_run else 'has no checkpoint'}: "
-    note += "starting from step 0, with "
-    if folder.world.gather(folder.config.is_file())[0]:
-        old = flags_in(folder.config)
-        return resume.start_again(options, old), note + "the settings in its config.toml"
-    if dry_run:
-        old = resume.repeating_flags(dry_run.cfg, options)
-        return resume.start_again(options, old), note + "its settings"
-    if next(iter_metrics(folder.path), None):
-        return options, note + "only the flags given now"
-    return options, f"there is no run to resume in {folder.path}, so a new one starts from step 0"

@@ -8,6 +8,8 @@ from ..config import PRESETS, RunConfig, Speedups
 from ..flags.options import Options, flag
 from ..flags.parser import RIVALS, SHAPE, Flags, build_parser, flags_in, under, without_edit
 from ..formats.checkpoint import Checkpoint, recorded_precision
+from ..formats.metrics import iter_metrics
+from ..formats.runfolder import RunFolder
 from ..precision import Hardware, PrecisionError, choose_precision
 from ..support.errors import UserError, quoted
 from ..text.dataset import Dataset
@@ -100,14 +102,26 @@ def _is_same(given: object, old: object) -> bool:
     return given in (None, old)
 
 
-def start_again(options: Options, old: Flags) -> Options:
-    """For a run that never saved, or only made a dry run: start again, with its settings."""
+def start_again(
+    options: Options, folder: RunFolder, dry_run: Checkpoint | None
+) -> tuple[Options, str]:
+    """For a run that never saved, or only made a dry run: its earlier settings, and a note."""
+    cause = f"{folder.path} {'holds only a dry run' if dry_run else 'has no checkpoint'}"
+    if folder.world.gather(folder.config.is_file())[0]:
+        old, source = flags_in(folder.config), "the settings in its config.toml"
+    elif dry_run:
+        old, source = repeating_flags(dry_run.cfg, options), "its settings"
+    elif next(iter_metrics(folder.path), None):
+        old, source = {}, "only the flags given now"
+    else:
+        return options, f"there is no run to resume in {folder.path}, so one starts from step 0"
     given = {name: value for name, value in vars(options).items() if value is not None}
     if options.preset == old.get("preset"):
         given.pop("preset", None)
     flags = under(given, without_edit(old, options.edit, f"The run in {options.out}"))
     taken_already = ("precision", *SPEEDUPS)  # by with_recorded_flags, if they can act here
-    return _filled(options, {k: v for k, v in flags.items() if k not in taken_already})
+    options = _filled(options, {k: v for k, v in flags.items() if k not in taken_already})
+    return options, f"{cause}: starting from step 0, with {source}"
 
 
 def _filled(options: Options, values: Flags) -> Options:
