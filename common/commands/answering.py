@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice, tee
+from itertools import chain, islice, tee
 from pathlib import Path
 
 from tqdm import tqdm
@@ -99,9 +99,12 @@ class AnswersFile:
         """The line for each question: first those that are there, then new ones as they are
         written. The dict beside a question goes into its line."""
         job = _job_fingerprint(chat, labels)
-        waiting = ((question, _line_start(job, question, facts)) for question, facts in asked)
-        for text, (_, start) in zip(self.unread, waiting, strict=False):
-            yield self._kept(text, start["fingerprint"])
+        waiting: Iterator = ((question, _line_start(job, question, f)) for question, f in asked)
+        for question, start in waiting:
+            if (old := next(self.unread, None)) is None:
+                waiting = chain([(question, start)], waiting)
+                break
+            yield self._kept(old, start["fingerprint"])
         starts, rest = tee(waiting)
         answers = answer_all(chat, (question for question, _ in rest), labels)
         with self.path.open("ab") as file:

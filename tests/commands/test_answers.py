@@ -3,10 +3,12 @@
 import io
 import json
 import random
+import shutil
 import sys
 from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -113,11 +115,9 @@ def test_an_edit_holds_in_a_batch(edit):
     assert before != after == [alone(model, prompt, 6) for prompt in prompts]
 
 
-def test_the_opening_is_computed_once_and_memory_is_bounded(monkeypatch):
-    row_bytes = 2 * 2 * 32 * 4 * 34  # layers, keys and values, features, fp32, positions
-    monkeypatch.setattr(batched_decoding, "CACHE_BYTES", 4 * row_bytes)
-    model, shapes = model_of(SMALL), []
-    embed = torch.nn.functional.embedding
+def passes_of(model, monkeypatch):
+    """A list that gets the shape (rows, tokens) of each pass through the model."""
+    shapes, embed = [], torch.nn.functional.embedding
 
     def counting(tokens, weight, *rest):
         if weight is model.tok_emb.weight:
@@ -125,17 +125,33 @@ def test_the_opening_is_computed_once_and_memory_is_bounded(monkeypatch):
         return embed(tokens, weight, *rest)
 
     monkeypatch.setattr(torch.nn.functional, "embedding", counting)
+    return shapes
+
+
+def test_the_opening_is_computed_once_and_memory_is_bounded(monkeypatch):
+    row_bytes = 2 * 2 * 32 * 4 * 34  # layers, keys and values, features, fp32, positions
+    monkeypatch.setattr(batched_decoding, "CACHE_BYTES", 4 * row_bytes)
+    shapes = passes_of(model := model_of(SMALL), monkeypatch)
     endless = ([5] * 30 + [n % 257, 1] for n in count())
     assert len(list(islice(generate_many(model, endless, 3, Sampling(), FP32, []), 8))) == 8
     assert shapes == [(1, 30), *[(4, 2), (4, 1), (4, 1)] * 2]
 
 
-def test_a_batch_runs_in_bf16():
+def test_a_finished_row_gives_its_place_to_a_waiting_prompt(monkeypatch):
+    monkeypatch.setattr(batched_decoding, "MOST_ROWS", 2)
+    shapes = passes_of(model := model_of(SMALL), monkeypatch)
+    prompts = [[1] * 72, [2] * 79, [3] * 79, [4] * 79]  # the context cuts the last three short
+    assert list(map(len, generate_many(model, prompts, 9, Sampling(), FP32, []))) == [9, 2, 2, 2]
+    assert [rows for rows, tokens in shapes if tokens == 1] == [2, 2, 2, 1, 1, 1, 1, 1]
+
+
+def test_a_batch_runs_in_bf16(monkeypatch):
     model, prompts = model_of(GROUPED), [[1, 2, 3, n] for n in range(20)]
-    low, full = (
-        generate_many(model, prompts, 2, Sampling(), p, []) for p in (on_cpu("bf16"), FP32)
-    )
+    full = list(generate_many(model, prompts, 2, Sampling(), FP32, []))
+    monkeypatch.setattr(batched_decoding, "_attend", spy := Mock(wraps=batched_decoding._attend))
+    low = generate_many(model, prompts, 2, Sampling(), on_cpu("bf16"), [])
     assert sum(a == b for a, b in zip(low, full, strict=True)) >= 14
+    assert {tensor.dtype for seen in spy.call_args_list for tensor in seen.args} == {torch.bfloat16}
 
 
 def test_a_file_is_answered_as_transformers_answers_and_is_taken_up_again(monkeypatch):
@@ -172,6 +188,11 @@ def test_a_file_is_answered_as_transformers_answers_and_is_taken_up_again(monkey
     assert Path("out.jsonl").read_bytes() == whole and len(asked) == 5
 
     call(CHAT, *SHORT, *FILES).refused("Line 1", "not from this job")
+    call(CHAT, *SHORT, *FILES, "--system", "Be brief.", "--max-new-tokens", 5).refused("Line 1")
+    Path("in.txt").write_text("\n".join([*prompts[:2], "another", *prompts[3:]]), "utf-8")
+    call(CHAT, *SHORT, *FILES, "--system", "Be brief.").refused("Line 3")
+    Path("in.txt").write_text("\n".join([*prompts, "cat " * 999]), "utf-8")  # one line is left over
+    call(CHAT, *SHORT, *FILES, "--system", "Be brief.").refused("Line 9")
     Path("in.txt").write_text(prompts[0])
     call(CHAT, *SHORT, *FILES, "--system", "Be brief.").refused("Line 2")
     call(CHAT, *SHORT, "--inputs", "in.txt", "--answers", "in.txt").refused("Line 1")
@@ -181,6 +202,52 @@ def test_a_file_is_answered_as_transformers_answers_and_is_taken_up_again(monkey
     call(CHAT, *SHORT, "--inputs", "in.txt").refused("together")
     Path("in.txt").write_text("\n \n")
     call(CHAT, *SHORT, *FILES).refused("no prompt")
+
+
+def answering_with(monkeypatch, texts):
+    """Whichever model is asked gives the next of these texts."""
+    tokenizer, texts = save_tokenizer("base"), iter(texts)
+
+    def generate(model, prompts, *rest):
+        return (tokenizer.encode(next(texts)) for _ in prompts)
+
+    monkeypatch.setattr(answering, "generate_many", generate)
+
+
+def test_each_record_is_on_disk_before_the_next_is_answered(monkeypatch):
+    def texts():
+        for number, text in enumerate([" a cat<|end|>", "two dogs<|endoftext|>", "on a"]):
+            assert len(lines_of()) == number
+            yield text
+
+    save_model()
+    answering_with(monkeypatch, texts())
+    write_lines("in.jsonl", [{"prompt": "not this", "Text": text} for text in "abc"])
+    flags = ["--inputs", "in.jsonl", "--answers", "out.jsonl", "--prompt-field", "Text"]
+    notes = call(CHAT, *SHORT, *flags).ok().err
+    written = [(line["prompt"], line["answer"], line["stopped"]) for line in lines_of()]
+    assert written == [("a", "a cat", True), ("b", "two dogs", True), ("c", "on a", False)]
+    assert "1 answer(s) were cut off" in notes and "the first is number 3" in notes
+
+
+def test_the_report_counts_each_kind_of_answer_and_compares_with_the_first_model(monkeypatch):
+    save_model()
+    right = [json.dumps({"n": n}) for n in range(6)]
+    first = [right[0], f"<think>hm</think>\n{right[1]}", '{"n":2}', '{"n": 9}', "four"]
+    stopped = [f"{text}<|end|>" for text in (*first, *["no"] * 6, *right)]
+    answering_with(monkeypatch, [*stopped[:5], '{"n', *stopped[5:]])
+    write_lines("test.jsonl", [{"instruction": f"Q{n}", "output": right[n]} for n in range(6)])
+    others = [shutil.copytree("base", name) for name in ("poor", "good")]
+    out = call(EVALUATE, *SHORT, "--model", *others, "--instructions", "test.jsonl").ok().out
+    cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in out.splitlines()]
+    counts = {row[0]: [cell.partition(" of 6")[0] for cell in row[1:]] for row in cells if row}
+    assert counts["Exact answers"] == ["2", "0", "6"]
+    assert counts["Stopped by itself"] == ["5", "6", "6"]
+    assert (counts["Valid JSON"], counts["Equal as JSON"]) == (["4", "0", "6"], ["3", "0", "6"])
+    misses = [row for row in cells if row and row[0].startswith("Q")]
+    assert misses[0] == ["Q2", right[2], '{"n":2}']
+    assert [row[0][1] for row in misses] == [*"2345", *"01234"]  # at most five of each model's
+    assert "good gets 4 right that base misses, and misses 0 that it gets: p = 0.12, which" in out
 
 
 def test_the_measures_against_published_values():
@@ -193,6 +260,10 @@ def test_the_measures_against_published_values():
     # 8 or more heads, or tails, in 9 tosses.
     difference = compare_answers([*"aaaaaaaabab"], [*"bbbbbbbbaab"], ["a"] * 11)
     assert [difference[key] for key in ("won", "lost", "p_value")] == [8, 1, 2 * 10 / 512]
+    # The gains are 100, 100, 0 and 100. Student's t is 3.182 for three degrees of freedom.
+    gain = compare_answers([*"aaba"], [*"bbbb"], [*"aaaa"])
+    interval = [gain[f"chrf_gain{end}"] for end in ("_low", "", "_high")]
+    assert interval == pytest.approx([75 - 3.182 * 50 / 2, 75, 100], abs=0.05)
     score = score_answers(['{"a":1}', '{"a": 2}', '{"a"', "4"], [*['{"a": 1}'] * 3, "4"])
     counts = [score[key] for key in ("exact", "json_records", "valid_json", "equal_json")]
     assert counts == [1, 3, 2, 1]
@@ -218,6 +289,8 @@ def test_two_models_are_scored_side_by_side():
     assert "6 of 8 (75.0%)" in both.out and "misses 6 that it gets: p = 0.031, more" in both.out
     assert "The first misses of other" in both.out and "kept the 8" in both.err
     assert [line["model"] for line in lines_of()] == ["base"] * 8 + ["other"] * 8
+    again = call(EVALUATE, *flags, "--model", "other", "--answers", "out.jsonl").ok()
+    assert again.out == both.out and "kept the 16" in again.err
     judged = gptspeed.load("base", device="cpu").judge(rows, 6)
     assert (judged["exact"], judged["chrf"]) == (6, score["chrf"])
     call(EVALUATE, *SHORT, "--answers", "a.jsonl").refused("--instructions")
