@@ -26,7 +26,7 @@ from .common.flags.config_file import as_words
 from .common.flags.options import TEMPLATES
 from .common.flags.parser import build_parser, given_flags, options_from
 from .common.formats.export import check_destination, write_model
-from .common.formats.metrics import iter_metrics, read_summary
+from .common.formats.metrics import read_metrics, read_summary
 from .common.formats.runfolder import RunFolder
 from .common.generate import Sampling, generate_text
 from .common.measure.evaluate import Score
@@ -38,8 +38,6 @@ from .common.text.chat.messages import Unusable, messages_of
 from .common.text.chat.template import tuned_with
 from .common.text.request import DataRequest
 from .common.text.tokenizer import END_OF_TEXT
-
-__all__ = ["Model", "Result", "UserError", "experiment", "load", "train"]
 
 Location = str | os.PathLike
 Text = str | Sequence[str]  # one document, or several
@@ -81,11 +79,9 @@ def train(
             for claimed in list(RunFolder.claimed):
                 claimed.release()
     gc.collect()  # the next call may need this model's memory
-    losses = [line["train_loss"] for line in iter_metrics(folder) if "train_loss" in line]
-    by_step = {
-        line["step"]: line["val_loss"] for line in iter_metrics(folder) if "val_loss" in line
-    }
-    summary = read_summary(folder)
+    lines, summary = read_metrics(folder), read_summary(folder)
+    losses = [line["train_loss"] for line in lines if "train_loss" in line]
+    by_step = {line["step"]: line["val_loss"] for line in lines if "val_loss" in line}
     return Result(folder, summary["val_loss"], losses, by_step, summary)
 
 

@@ -5,6 +5,7 @@ import os
 import sys
 from argparse import BooleanOptionalAction, Namespace
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -73,7 +74,7 @@ def main() -> None:
     with (process_group if "LOCAL_RANK" in os.environ else one_process)(args.device) as world:
         for name in args.model:
             model, notes = load_model(name, args, world.device), [world.note]
-            result = score(model, args, world, notes)
+            result: Any = score(model, args, world, notes)
             if not isinstance(result, dict):
                 names = ("loss", "perplexity", "bits_per_byte", "tokens", "correct")
                 result = {name: getattr(result, name) for name in names}

@@ -10,14 +10,8 @@ from ..distributed import one_process
 from ..flags.options import Options
 from ..instructions import training_data
 from ..kernels.apply import apply_speedups
+from ..measure import flops
 from ..measure.cards import card_bytes, described_peak, find_card
-from ..measure.flops import (
-    adapter_weights,
-    block_matrix_weights,
-    count_parameters,
-    flops_per_sequence,
-    parameters_of,
-)
 from ..measure.memory import gigabytes, total_bytes
 from ..optim import build_optimizer
 from ..planning.defaults import fill_minutes
@@ -54,7 +48,7 @@ def _describe(plan: Plan, machine: Machine) -> tuple[dict, str]:
     needs, seconds, basis = plan.estimated_bytes, 0.0, ""
     if machine.device and not options.loop.sharded and needs <= total_bytes(machine.device):
         seconds, basis = _time_a_step(plan, machine)
-    step_flops = cfg.batch_size * flops_per_sequence(cfg.model, cfg.context_length, dataset)
+    step_flops = cfg.batch_size * flops.flops_per_sequence(cfg.model, cfg.context_length, dataset)
     if plan.steps_are_a_guess:
         a_step = seconds or 60 * step_flops / machine.flops_in(1, cfg.model, plan.world)
         cfg, about_the_length = fill_minutes(cfg, options, dataset, a_step)
@@ -66,9 +60,9 @@ def _describe(plan: Plan, machine: Machine) -> tuple[dict, str]:
         hours = [seconds * cfg.steps / 3600] * 2
     else:
         hours, basis = _assumed_hours(cfg.steps * step_flops, cfg.model.emb_dim, machine)
-    parameters = count_parameters(cfg.model)
+    parameters = flops.count_parameters(cfg.model)
     if plan.edit:
-        parameters = parameters_of(initial_model(cfg, plan.weights, plan.edit))
+        parameters = flops.parameters_of(initial_model(cfg, plan.weights, plan.edit))
     disk = 0 if options.no_save else _disk_bytes(cfg)
     settings = ("preset", "steps", "context_length", "batch_size", "micro_batch_size", "precision")
     result = {name: getattr(cfg, name) for name in settings} | {
@@ -91,6 +85,7 @@ def _describe(plan: Plan, machine: Machine) -> tuple[dict, str]:
     described = ": described, not measured" if machine.device is None else ""
     each = "for each rank, sharded" if options.loop.sharded else "for each rank"
     length = " to ".join(dict.fromkeys(map(duration, hours)))
+    available = gigabytes(machine.memory_bytes)
     rows = [
         ("Device", f"{machine.ranks} x {machine.precision.hardware.name}{described}"),
         ("Compute dtype", f"{machine.precision.name}: {machine.precision.reason}"),
@@ -99,10 +94,7 @@ def _describe(plan: Plan, machine: Machine) -> tuple[dict, str]:
         ("Tokens", f"{result['tokens']:,} in all"),
         ("Speed-ups", speedup_names(cfg.speedups)),
         ("Kernels", timing_line(plan.timed)),
-        (
-            "Memory",
-            f"about {gigabytes(needs)} of {gigabytes(machine.memory_bytes)} {each} (estimated)",
-        ),
+        ("Memory", f"about {gigabytes(needs)} of {available} {each} (estimated)"),
         ("Disk", f"up to {gigabytes(disk)} in the run folder"),
         ("Time", f"{length} of training: {basis}" if hours else basis),
         *notes,
@@ -142,21 +134,21 @@ def _time_a_step(plan: Plan, machine: Machine) -> tuple[float, str]:
     return seconds, f"{basis}, without {without}" if without else basis
 
 
-def _assumed_hours(flops: float, width: int, machine: Machine) -> tuple[list[float], str]:
+def _assumed_hours(work: float, width: int, machine: Machine) -> tuple[list[float], str]:
     """The shortest and the longest that is expected, and what that rests on."""
     if not (peak := described_peak(machine.precision)):
         return [], "unknown: no step was timed, and this device's peak is not known"
     low, high = ASSUMED_MFU
     basis = f"assuming an MFU of {low:.0%} to {high:.0%} of {peak / 1e12:g} TFLOP/s"
     basis += ". Expect so small a model to take longer" if width < 768 else ""
-    return [flops / (mfu * peak * machine.ranks) / 3600 for mfu in (high, low)], basis
+    return [work / (mfu * peak * machine.ranks) / 3600 for mfu in (high, low)], basis
 
 
 def _disk_bytes(cfg: RunConfig) -> int:
     """Two checkpoints and best.pt, and a third checkpoint while it is being written."""
-    weights = 4 * (adapter_weights(cfg.model) or count_parameters(cfg.model))
-    under_muon = min(4 * block_matrix_weights(cfg.model), weights) if cfg.optimizer == "muon" else 0
-    checkpoint = 3 * weights - under_muon
+    weights = 4 * (flops.adapter_weights(cfg.model) or flops.count_parameters(cfg.model))
+    under_muon = 4 * flops.block_matrix_weights(cfg.model) if cfg.optimizer == "muon" else 0
+    checkpoint = 3 * weights - min(under_muon, weights)
     return 3 * checkpoint + weights * (1 + (cfg.keep_every and cfg.steps // cfg.keep_every))
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from ..distributed import World
+from ..flags.arguments import model_options
 from ..formats.weights import as_trained, load_pretrained
 from ..kernels.apply import INFERENCE, apply_speedups
 from ..kernels.choose import tune_for_sampling
@@ -40,8 +41,8 @@ class LoadedModel:
 def load_model(name: str, args: Namespace, device: torch.device) -> LoadedModel:
     """`args` has the flags of add_model_options, and --precision."""
     precision = inference_precision(device, args.precision)
-    how = args.n_heads, args.tokenizer, args.edit, args.allow_missing_edits
-    return LoadedModel(*open_model(name, precision, device, *how), precision, device, name)
+    module, tokenizer = open_model(name, precision, device, *model_options(args))
+    return LoadedModel(module, tokenizer, precision, device, name)
 
 
 def inference_precision(device: torch.device, request: str) -> Precision:

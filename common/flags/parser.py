@@ -3,7 +3,7 @@
 import ast
 import inspect
 from argparse import SUPPRESS, Action, BooleanOptionalAction, Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from functools import cache
 from itertools import pairwise
@@ -39,6 +39,8 @@ RIVALS = (
     ("tokenizer", "vocab_size"),
     ("data", "instructions"),
 )
+NEEDS = {"lora": "init_from", "task_data": "task"}  # a flag, and one without which it cannot act
+NEEDS |= dict.fromkeys(("template", "prompt_field", "answer_field", "system"), "instructions")
 
 
 def parse_options(script: str, argv: Sequence[str] | None = None) -> Options:
@@ -55,7 +57,8 @@ def options_from(given: Flags, parser: Parser, script: str) -> Options:
         given |= {"recipe": "book", "optimizer": "adamw", "precision": "fp32"}
     known = {f.name for f in fields(Options)}  # a command such as plan.py has flags of its own
     options = Options(script, **{name: value for name, value in given.items() if name in known})
-    _refuse_conflicts(options)
+    if message := " ".join(_conflicts(options)):
+        raise UserError(message)
     return options
 
 
@@ -139,41 +142,34 @@ def under(given: Flags, fallback: Flags) -> Flags:
     return {k: v for k, v in fallback.items() if k not in overruled} | given
 
 
-def _refuse_conflicts(options: Options) -> None:
+def _conflicts(options: Options) -> Iterator[str]:
     def given(*names: str) -> list[str]:
         return [flag(name) for name in names if getattr(options, name) is not None]
 
-    sizes = given("preset", "vocab_size", *SHAPE) if options.init_from else []
-    resume, graphs = options.resume, options.cuda_graphs
-    for_records = given("template", "prompt_field", "answer_field", "system")
+    for rivals in (given(*names) for names in RIVALS):
+        if len(rivals) > 1:
+            yield f"Give {rivals[0]} or {rivals[1]}, not both."
+    if options.init_from and (sizes := given("preset", "vocab_size", *SHAPE)):
+        yield f"--init-from sets the model's size: leave out {' and '.join(sizes)}."
     for_text = given("text_field", "val_tokens", "batch_tokens", "vocab_size")
     for_text += ["--shift-windows"] if options.shift_windows else []
     for_text += ["--recipe modern"] if options.recipe == "modern" else []
-    conflicts = {
-        f"Give {' or '.join(given(*names)[:2])}, not both.": given(*names)[1:] for names in RIVALS
-    } | {
-        f"--init-from sets the model's size: leave out {' and '.join(sizes)}.": sizes,
-        f"--instructions cannot be used with {' or '.join(for_text)}, which is for plain text.": (
-            options.instructions and for_text
-        ),
-        "--pace must list its steps in rising order.": options.pace
-        and list(options.pace) != sorted(set(options.pace)),
-        f"{' and '.join(for_records)} needs --instructions.": for_records
-        and not (options.instructions or resume),
-        "--lora needs --init-from, the model to adapt.": options.lora
-        and not (options.init_from or resume),
-        "--lora has no fp8 form: use --precision bf16.": options.lora
-        and options.precision == "fp8",
-        "--cuda-graphs works only in 01: leave it out.": graphs and options.loop.distributed,
-        "--cuda-graphs keeps gradients for each record length: leave it out, or add --lora.": (
-            graphs and options.instructions and not (options.lora or resume)
-        ),
-        "--task-data needs --task.": options.task_data and not options.task and not resume,
-        "--resume needs --out, the run folder to continue.": resume and not options.out,
-        "--dry-run starts afresh: leave out --resume.": resume and options.dry_run,
-        "--no-save contradicts --resume, --save-every and --keep-every: leave it out.": (
-            options.no_save and (resume or options.save_every or options.keep_every)
-        ),
-    }
-    if found := [message for message, applies in conflicts.items() if applies]:
-        raise UserError(" ".join(found))
+    if options.instructions and for_text:
+        yield f"--instructions cannot go with {' or '.join(for_text)}, which is for plain text."
+    if options.pace and list(options.pace) != sorted(set(options.pace)):
+        yield "--pace must list its steps in rising order."
+    for name, needed in () if options.resume else NEEDS.items():  # a resumed run may have it
+        if given(name) and not getattr(options, needed):
+            yield f"{flag(name)} needs {flag(needed)}."
+    if options.lora and options.precision == "fp8":
+        yield "--lora has no fp8 form: use --precision bf16."
+    if options.cuda_graphs and options.loop.distributed:
+        yield "--cuda-graphs works only in 01, on one GPU: leave it out."
+    if options.cuda_graphs and options.instructions and not (options.lora or options.resume):
+        yield "--cuda-graphs keeps gradients for each record length: leave it out, or add --lora."
+    if options.resume and not options.out:
+        yield "--resume needs --out, the run folder to continue."
+    if options.resume and options.dry_run:
+        yield "--dry-run starts afresh: leave out --resume."
+    if options.no_save and (options.resume or options.save_every or options.keep_every):
+        yield "--no-save contradicts --resume, --save-every and --keep-every: leave it out."

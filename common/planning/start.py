@@ -47,8 +47,8 @@ def _from_a_stored_model(name: str, options: Options) -> Start:
     stored = load_pretrained(name, options.n_heads, options.tokenizer)
     if options.lora and stored.base_record and not options.edit:  # go on with the same adapters
         cfg = widen_adapters(stored.cfg, stored.weights, options.lora, options.seed or 0)
-        base = stored.base_record | {"asked_rank": options.lora}
-        return Start(stored.tokenizer, cfg, stored.weights, None, stored.edits, base=base)
+        its_base = stored.base_record | {"asked_rank": options.lora}
+        return Start(stored.tokenizer, cfg, stored.weights, None, stored.edits, base=its_base)
     stored = merged(stored)
     cfg, base = stored.cfg, None
     if options.allow_missing_edits:
@@ -145,5 +145,6 @@ def record_edits(plan: Plan, model: GPTModel) -> tuple[Edits, list[str]]:
             f"{plan.cfg.init_from} was trained with edits that this run does not have, so its "
             "weights start out in another model than the one that they were trained in"
         )
-    plan.folder.keep_sources(record.edited_sources(model, plan.edit and plan.edit.function, edits))
+    function = plan.edit.function if plan.edit else None
+    plan.folder.keep_sources(record.edited_sources(model, function, edits))
     return edits, warnings
