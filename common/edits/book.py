@@ -12,15 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..model import GPTModel
 from . import stock
+from .fingerprints import LIBRARY, edit_fingerprint
 from .layers import why_feed_forward_is_not_stock, why_mask_is_not_stock
 
 
 def is_another_model(model: nn.Module) -> bool:
-    library = GPTModel.__module__.removesuffix("model")
-    kinds = {kind for layer in model.modules() for kind in type(layer).mro()}
-    return not any(kind.__module__ in (f"{library}model", f"{library}qwen3") for kind in kinds)
+    modules = {kind.__module__ for layer in model.modules() for kind in type(layer).mro()}
+    return not modules & {f"{LIBRARY}.model", f"{LIBRARY}.qwen3"}
 
 
 def could_not(speedup: str, reason: str, where: str = "") -> None:
@@ -43,19 +42,19 @@ def replace_forward(model: nn.Module, name: str, faster: Callable, speedup: str)
 
 
 def _why_not_the_books(layer: Any) -> str:
-    name = stock.book_name(type(layer))
+    name = type(layer).__name__
+    if edit_fingerprint(type(layer).forward, f"book {name}.forward"):
+        return "its code is not the book's"
     if name == "MultiHeadAttention":
         skipped = {"dropout": nn.Dropout}
         return stock.why_parts_differ(layer, skipped) or why_mask_is_not_stock(layer)
     if name == "FeedForward":
-        gelu = (type(part) for part in layer.modules() if stock.book_name(type(part)) == "GELU")
+        gelu = (type(part) for part in layer.modules() if type(part).__name__ == "GELU")
         return why_feed_forward_is_not_stock(layer, next(gelu, nn.GELU))
-    if name == "TransformerBlock":
-        return stock.why_edited(layer)
     if name == "GPTModel":
         reason = stock.why_parts_differ(layer, {"out_head": nn.Linear})
         return reason or ("" if layer.out_head.bias is None else "its out_head has a bias")
-    return "" if name else "its code is not the book's"
+    return stock.why_edited(layer)
 
 
 def native_layer_norm(norm: Any, x: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
-"""One hash of a function's syntax, in which comments, annotations and layout do not count.
+"""Tell stock code by a hash of its syntax, in which comments, annotations and layout do not count.
 
-stock.json holds that hash for each function of the lesson, and the value of each constant. Code is
-stock if it matches, and so do the helpers and the constants that it names.
+stock.json holds, by name, that hash for each function of the lesson and the value of each constant.
+Code is stock if it matches, and so do the helpers and the constants that it names.
 """
 
 import ast
@@ -15,7 +15,7 @@ from contextlib import suppress
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -25,65 +25,79 @@ from ..config import RECIPES, Recipe
 LIBRARY = str(__package__).removesuffix(".edits")  # common, or gptspeed.common once installed
 MODEL_FILES = ("model", "qwen3", "lora")
 LESSON = (*MODEL_FILES, "faster", "loss", "optim", "muon", "data", "instructions", "short_text")
+LESSON_MODULES = [f"{LIBRARY}.{stem}" for stem in LESSON]
+BOOK = ("LayerNorm", "GELU", "FeedForward", "MultiHeadAttention", "TransformerBlock", "GPTModel")
 TABLE = Path(__file__).with_name("stock.json")
 PLAIN_VALUES = (bool, int, float, str, type(None))
 WITHOUT_EFFECT = ("annotation", "returns", "type_comment", "kind", "ctx", "is_lazy")
 
 
-def edit_fingerprint(thing: Any, place: str = "") -> str:
+def edit_fingerprint(thing: Any, name: str = "") -> str:
     """Of all that is not stock in a function or class, and in what it uses. "" if all is stock.
 
-    `place` is where it was found, such as "qwen3.rotate", if something else may have stood there.
+    `name` is that under which it was found: even stock code is an edit in another's place.
     """
-    changes = [] if thing is None and not place else sorted(set(_changes(thing, place, [])))
-    return digest(changes) if changes else ""
+    marks = marks_of(thing, name, []) if name or thing is not None else ()
+    changes = {(name, mark) for name, mark in marks if mark not in stock_table().get(name, [""])}
+    return digest(sorted(changes)) if changes else ""
 
 
-def _changes(thing: Any, place: str, seen: list) -> Iterator[str]:
-    thing, expected = _unwrap(thing), stock_table().get(place)
+def marks_of(thing: Any, name: str, seen: list) -> Iterator[tuple[str, str]]:
+    """Its name with its hash or value, and then those of its parts. Other things have "" for it."""
+    thing, mark = _unwrap(thing), ""
+    name, parts = name or getattr(thing, "__qualname__", ""), {}
     if _is_setting(thing):
-        if repr(thing) != expected:
-            yield f"{place.rpartition('.')[2]} = {thing!r}"
-        return
-    if expected and place_of(thing) != place:  # even stock code is an edit in another's place
-        yield getattr(thing, "__qualname__", type(thing).__name__)
-    if any(thing is other for other in seen):
-        return
-    seen.append(thing)
-    parts: dict[Any, Any] = {}
-    if isinstance(thing, FunctionType) and not is_library_code(thing):
-        parts = _used_by(thing)
-        if (own := source_fingerprint(thing)) != stock_table().get(place_of(thing)):
-            yield own
-            parts |= dict(enumerate(thing.__defaults__ or ())) | (thing.__kwdefaults__ or {})
+        mark = repr(thing)
+    elif isinstance(thing, FunctionType) and not is_library_code(thing):
+        defaults = [*(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values()]
+        mark = source_fingerprint(thing)
+        parts = _used_by(thing) | {f"{name}({n})": value for n, value in enumerate(defaults)}
     elif isinstance(thing, partial):
-        parts = dict(enumerate([thing.func, *thing.args])) | thing.keywords
+        parts = {"": thing.func} | {str(n): a for n, a in enumerate(thing.args)} | thing.keywords
     elif isinstance(thing, type):
-        for base in (base for base in reversed(thing.__mro__) if not is_library_code(base)):
-            parts |= {f"{place_of(base)}.{name}": part for name, part in members(base).items()}
+        parts = class_members(thing)
     elif callable(thing) and not is_library_code(type(thing)):  # it has a __call__ method
-        parts = {"class": type(thing)} | members(thing)
-    for name, part in parts.items():
-        yield from _changes(part, str(name), seen)
+        parts = {"": type(thing)} | ({} if isinstance(thing, nn.Module) else _members(thing))
+    yield name, mark
+    if parts and not any(thing is other for other in seen):
+        seen.append(thing)
+        for its_name, part in parts.items():
+            yield from marks_of(part, its_name, seen)
 
 
-def _used_by(function: FunctionType) -> dict:
-    """What it reads from its file, or from the function around it, by place."""
-    scope, file, used = dict(function.__globals__), place_of(function).partition(".")[0], {}
+def _used_by(function: FunctionType) -> dict[str, Any]:
+    """What it reads from its file, or from the function around it."""
+    scope, used = dict(function.__globals__), {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # the variable has no value yet
             scope[name] = cell.cell_contents
-    for name, _, attribute in (name.partition(".") for name in _read(function.__code__)[1]):
+    for name, _, attribute in (n.partition(".") for n in sorted(_read(function.__code__)[1])):
         value = scope.get(name)
-        is_our_layer = isinstance(value, type) and issubclass(value, nn.Module) and place_of(value)
         if isinstance(value, ModuleType) and inspect.isfunction(vars(value).get(attribute)):
-            used[f"{name}.{attribute}"] = vars(value)[attribute]  # such as F.cross_entropy
-        elif name in scope and not is_our_layer:  # each layer of a model is examined for itself
-            used[f"{file}.{name}"] = value
+            used[attribute] = vars(value)[attribute]  # such as F.cross_entropy
+        elif name in scope and not _is_a_known_layer(value):  # each is examined for itself
+            used[name] = value
     return used
 
 
-def members(owner: Any) -> dict[str, Any]:
+def _is_a_known_layer(value: Any) -> bool:
+    is_a_layer = isinstance(value, type) and issubclass(value, nn.Module)
+    return is_a_layer and (value.__module__ in LESSON_MODULES or value.__name__ in BOOK)
+
+
+def class_members(kind: type) -> dict[str, Any]:
+    """Its own and its bases', by their names in the table, such as "GELU.forward"."""
+    found = {}
+    for base in kind.__mro__:
+        if not is_library_code(base):  # outside the lesson, only the book's classes can be stock
+            owner = base.__name__ if base.__module__ in LESSON_MODULES else f"book {base.__name__}"
+            found |= {f"{owner}.{name}": part for name, part in _members(base).items()}
+        elif "forward" in vars(base):  # which a reader may have patched
+            found[f"torch {base.__name__}.forward"] = vars(base)["forward"]
+    return found
+
+
+def _members(owner: Any) -> dict[str, Any]:
     """The functions and the settings that a class or an object holds itself."""
     parts = {name: _unwrap(value) for name, value in getattr(owner, "__dict__", {}).items()}
     return {
@@ -94,18 +108,24 @@ def members(owner: Any) -> dict[str, Any]:
     }
 
 
-def place_of(thing: Any) -> str:
-    """Where in the lesson a function or class was defined, such as "model.GELU.forward". Or ""."""
-    stem = _module_of(thing).removeprefix(f"{LIBRARY}.")
-    is_ours = stem in LESSON and stem != _module_of(thing)
-    return f"{stem}.{getattr(thing, '__qualname__', '')}" if is_ours else ""
+def lesson_parts() -> Iterator[tuple[str, str, Any]]:
+    """The file, name and present value of each function, method and constant of the lesson."""
+    yield "config", "RECIPES", RECIPES
+    for stem, module in zip(LESSON, LESSON_MODULES, strict=True):
+        for name, value in list(vars(import_module(module)).items()):
+            home = _module_of(value := _unwrap(value))
+            is_imported = home != module and (home in LESSON_MODULES or is_library_code(value))
+            if isinstance(value, type) and home == module:
+                yield from ((stem, f"{name}.{n}", part) for n, part in _members(value).items())
+            elif (callable(value) and not is_imported) or (name.isupper() and _is_setting(value)):
+                yield stem, name, value
 
 
 def is_library_code(thing: Any) -> bool:
     """Whether it belongs to torch, to Python, or to this project outside its lesson files."""
     module = _module_of(thing)
     if module.startswith(f"{LIBRARY}."):
-        return not place_of(thing)
+        return module not in LESSON_MODULES
     others = {"torch", "numpy", *sys.stdlib_module_names} - {"test", "code"}
     return module.partition(".")[0] in others
 
@@ -117,22 +137,18 @@ def _module_of(thing: Any) -> str:
 
 
 def _is_setting(value: Any) -> bool:
-    if isinstance(value, dict):
-        return _is_setting(list(value.items()))
-    if isinstance(value, list | tuple):
-        return all(map(_is_setting, value))
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_setting, value.items() if isinstance(value, dict) else value))
     return isinstance(value, (*PLAIN_VALUES, Recipe))
 
 
 def _unwrap(thing: Any) -> Any:
     """The function inside a method, a property, or a decorator of torch's such as no_grad."""
-    if isinstance(thing, property):
-        return thing.fget
-    if isinstance(thing, staticmethod | classmethod) or inspect.ismethod(thing):
+    if isinstance(thing, staticmethod | classmethod | MethodType):
         return _unwrap(thing.__func__)
     if isinstance(thing, FunctionType) and "__wrapped__" in vars(thing) and is_library_code(thing):
         return _unwrap(vars(thing)["__wrapped__"])
-    return thing
+    return thing.fget if isinstance(thing, property) else thing
 
 
 def source_fingerprint(function: FunctionType | FrameType) -> str:
@@ -212,18 +228,5 @@ def _is_a_docstring(node: Any) -> bool:
 
 
 @cache
-def stock_table() -> dict[str, str]:
+def stock_table() -> dict[str, list[str]]:
     return json.loads(TABLE.read_bytes())
-
-
-def lesson_parts() -> dict[str, Any]:
-    """Each function, method and constant of the lesson, as it is now, by place."""
-    parts: dict[str, Any] = {"config.RECIPES": RECIPES}
-    for stem in LESSON:
-        for name, value in vars(import_module(f"{LIBRARY}.{stem}")).items():
-            place, value = f"{stem}.{name}", _unwrap(value)
-            if isinstance(value, type) and place_of(value) == place:
-                parts |= {f"{place}.{method}": part for method, part in members(value).items()}
-            elif place in stock_table() or place_of(value) == place or name.isupper():
-                parts[place] = value
-    return {place: part for place, part in parts.items() if callable(part) or _is_setting(part)}

@@ -71,30 +71,26 @@ def _outline(layer: nn.Module) -> list:
 
 def training_edits(uses_muon: bool) -> dict[str, str]:
     """The edits to the lesson outside the model's layers."""
-    unused = "" if uses_muon else "muon"
-    return _lesson_edits(
-        lambda stem, name: (
-            name.startswith(ONLY_FOR_TRAINING) if stem in MODEL_FILES else stem != unused
-        )
-    )
+
+    def is_wanted(stem: str, name: str) -> bool:
+        is_used = uses_muon or stem != "muon"
+        return name.startswith(ONLY_FOR_TRAINING) if stem in MODEL_FILES else is_used
+
+    return _lesson_edits(is_wanted)
 
 
 def _lesson_edits(is_wanted: Callable[[str, str], bool]) -> dict[str, str]:
     found: dict[str, tuple[str, str]] = {}
-    for place, part in lesson_parts().items():
-        stem, _, name = place.partition(".")
-        if is_wanted(stem, name) and (mark := edit_fingerprint(part, place)):
-            found.setdefault(name, (stem, mark))  # a later file has only imported it
+    for stem, name, part in lesson_parts():
+        if is_wanted(stem, name) and (mark := edit_fingerprint(part, name)):
+            found.setdefault(name, (stem, mark))  # a later file has only imported that constant
     return {f"{name} in {stem}.py": mark for name, (stem, mark) in found.items()}
 
 
 def differences(recorded: dict[str, str], present: dict[str, str]) -> list[str]:
     """The recorded edits that are missing now, or are not what they were."""
-    return [
-        name
-        for name, mark in recorded.items()
-        if name not in present or mark not in (BY_NAME, present[name])
-    ]
+    kept = {name for name, mark in present.items() if recorded.get(name) in (BY_NAME, mark)}
+    return [name for name in recorded if name not in kept]
 
 
 def compare_edits(

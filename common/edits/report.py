@@ -16,10 +16,10 @@ from ..model import STOCK_WEIGHT, GPTModel
 from .record import Edits, some_parts
 from .stock import acting_swaps, swaps_of
 
-PASSES_OVER = {  # a function, and the inner layers' methods whose work it does itself
-    "fused_attend": {"": "causal_mask"},
-    "blockwise_attend": {"": "causal_mask"},
-    "fused_feed_forward": {"layers.1": "forward"},
+PASSES_OVER = {  # a function, and the inner layer's method whose work it does itself
+    "fused_attend": ("", "causal_mask"),
+    "blockwise_attend": ("", "causal_mask"),
+    "fused_feed_forward": ("layers.1", "forward"),
 }
 
 
@@ -33,41 +33,37 @@ def speedups_in(model: GPTModel) -> set[str]:
 
 
 def edit_rows(model: GPTModel, edits: Edits) -> list[tuple[str, str]]:
-    own = vars(model).get("_own_weights", ())
-    sizes = {
-        name: p.numel()
-        for name, p in model.named_parameters()
-        if name not in own and not is_adapter(name)
-    }
-    added = {name: size for name, size in sizes.items() if not STOCK_WEIGHT.fullmatch(name)}
+    own, weights = vars(model).get("_own_weights", ()), dict(model.named_parameters())
+    added = [n for n in weights if not (n in own or is_adapter(n) or STOCK_WEIGHT.fullmatch(n))]
+    count = sum(weights[name].numel() for name in added)
     # What lies inside a new layer goes without saying.
     inside = tuple(name.replace(" (layer)", ".") for name in edits.layers if "(layer)" in name)
     names = [name for name in edits.of_the_model | edits.training if not name.startswith(inside)]
-    return [
-        ("Edits", _by_block(names)),
-        ("Added", f"{sum(added.values()):,} parameters: {_by_block(added)}" if added else ""),
-    ]
+    parameters = f"{count:,} parameters: {_by_block(added)}" if added else ""
+    return [("Edits", _by_block(names)), ("Added", parameters)]
 
 
 def kernel_rows(model: nn.Module) -> list[tuple[str, str]]:
     """Each function that runs in place of a plain method, with its file."""
-    library, rows = Path(__file__).resolve().parents[1], []
-    passed_over: set[tuple[nn.Module, str]] = set()
-    swaps = [(layer, swap) for layer in model.modules() for swap in acting_swaps(layer)]
-    for layer, swap in sorted(swaps, key=lambda pair: pair[1].method == "causal_mask"):
-        if (layer, swap.method) in passed_over:
-            continue
-        function: Any = swap.runs
-        while isinstance(function, partial):
-            function = function.func
-        function = inspect.unwrap(function if inspect.isroutine(function) else type(function))
-        for path, method in PASSES_OVER.get(function.__name__, {}).items():
-            passed_over.add((layer.get_submodule(path), method))
-        code = getattr(function, "__code__", None)
-        file = Path(code.co_filename).resolve() if code else Path(str(function.__module__))
-        place = file.relative_to(library).as_posix() if library in file.parents else file.name
-        rows.append(f"{swap.speedup.replace('_', '-')}: {function.__name__} in {place}")
-    return [("Runs", text) for text in dict.fromkeys(rows)]
+    rows, passed_over = {}, []
+    for layer in model.modules():
+        for swap in acting_swaps(layer):
+            name, file = _name_and_file(swap.runs)
+            rows[layer, swap.method] = f"{swap.speedup.replace('_', '-')}: {name} in {file}"
+            path, method = PASSES_OVER.get(name, ("", ""))
+            passed_over.append((layer.get_submodule(path), method))
+    texts = dict.fromkeys(text for key, text in rows.items() if key not in passed_over)
+    return [("Runs", text) for text in texts]
+
+
+def _name_and_file(function: Any) -> tuple[str, str]:
+    if isinstance(function, partial):
+        return _name_and_file(function.func)
+    function = inspect.unwrap(function if inspect.isroutine(function) else type(function))
+    code, library = getattr(function, "__code__", None), Path(__file__).resolve().parents[1]
+    file = Path(code.co_filename).resolve() if code else Path(str(function.__module__))
+    place = file.relative_to(library).as_posix() if library in file.parents else file.name
+    return function.__name__, place
 
 
 def left_off_rows(model: GPTModel, acting_nowhere: set[str]) -> list[tuple[str, str]]:

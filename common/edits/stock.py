@@ -7,28 +7,19 @@ backward, only on long inputs or only after some steps. So we look at what the c
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import Any
 
 from torch import nn
 
-from .fingerprints import (
-    TABLE,
-    digest,
-    edit_fingerprint,
-    is_library_code,
-    lesson_parts,
-    members,
-    place_of,
-    source_fingerprint,
-    stock_table,
-)
+from . import fingerprints
+from .fingerprints import class_members, edit_fingerprint, is_library_code
 
 Kinds = type | tuple[type, ...]
-BOOK = ("LayerNorm", "GELU", "FeedForward", "MultiHeadAttention", "TransformerBlock", "GPTModel")
 STOCK_TORCH_LAYERS = "Linear Float8Linear Embedding Dropout GELU Sequential ModuleList"
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
@@ -150,30 +141,11 @@ def why_edited(module: nn.Module) -> str:
     return ""
 
 
-def book_name(kind: type) -> str:
-    """The book's name for this class, if it is one of the book's own, imported or pasted. Or ""."""
-    name = kind.__name__
-    is_named_so = name in BOOK and not is_library_code(kind)
-    return name if is_named_so and _class_hash(kind) == stock_table()[f"book.{name}"] else ""
-
-
-def _class_hash(kind: type) -> str:
-    parts = sorted(members(kind).items())
-    return digest([(n, isinstance(f, FunctionType) and source_fingerprint(f)) for n, f in parts])
-
-
 def class_edits(kind: type) -> dict[str, str]:
     """The fingerprint of each method of a layer's class that is not stock."""
-    found = {}
-    for base in (base for base in kind.mro() if not (base in nn.Module.mro() or book_name(base))):
-        for name, method in members(base).items():
-            if callable(method) and (name == "forward" or not is_library_code(base)):
-                # Even stock code is an edit, if it was put in the place of another method.
-                written_as = getattr(method, "__qualname__", name)
-                is_in_place = written_as == f"{base.__qualname__}.{name}"
-                if (mark := edit_fingerprint(method)) or not is_in_place:
-                    found[f"{base.__name__}.{name}"] = mark or written_as
-    return found
+    methods = {name: part for name, part in class_members(kind).items() if callable(part)}
+    marks = {name: edit_fingerprint(method, name) for name, method in methods.items()}
+    return {name.split()[-1]: mark for name, mark in marks.items() if mark}
 
 
 def own_edits(layer: nn.Module) -> dict[str, str]:
@@ -187,11 +159,8 @@ def own_edits(layer: nn.Module) -> dict[str, str]:
 
 
 def _hooks_of(layer: nn.Module) -> list[Callable]:
-    hooks: list[Callable] = []
-    for kind in HOOKS:
-        on_every_layer = getattr(nn.modules.module, f"_global{kind}")
-        hooks += [*getattr(layer, kind).values(), *on_every_layer.values()]
-    return [hook for hook in hooks if not _is_plumbing(hook)]
+    tables = [getattr(layer, kind) | getattr(nn.modules.module, f"_global{kind}") for kind in HOOKS]
+    return [hook for table in tables for hook in table.values() if not _is_plumbing(hook)]
 
 
 def _is_plumbing(code: Callable) -> bool:
@@ -200,15 +169,15 @@ def _is_plumbing(code: Callable) -> bool:
     return scope.get("__name__", "").startswith(("torch.distributed.", "torch._dynamo."))
 
 
-def current_table() -> dict[str, str]:
+def current_table() -> dict[str, list[str]]:
     """What stock.json would hold if the lesson, as it is now, were declared to be stock."""
-    book = import_module("llms_from_scratch.ch04")
-    return {
-        place: source_fingerprint(part) if callable(part) else repr(part)
-        for place, part in lesson_parts().items()
-        if not callable(part) or place_of(part) == place
-    } | {f"book.{name}": _class_hash(getattr(book, name)) for name in BOOK}
+    book, table = import_module("llms_from_scratch.ch04"), defaultdict(set)
+    parts = [(name, part) for _, name, part in fingerprints.lesson_parts()]
+    for name, part in parts + [(name, getattr(book, name)) for name in fingerprints.BOOK]:
+        for its_name, mark in fingerprints.marks_of(part, name, []):
+            table[its_name].add(mark)
+    return {name: sorted(marks) for name, marks in sorted(table.items()) if any(marks)}
 
 
 if __name__ == "__main__":
-    TABLE.write_text(json.dumps(current_table(), indent=0) + "\n", encoding="ascii")
+    fingerprints.TABLE.write_text(json.dumps(current_table()).replace("], ", "],\n") + "\n")

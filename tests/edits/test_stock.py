@@ -6,7 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from common import faster
 from common.edits import fingerprints, stock
+from common.model import GPTModel
+from helpers import SMALL
 
 SOURCE = "SCALE = 2\ndef helper(x):\n    return x + 1\ndef edit(x):\n    return helper(x) * SCALE\n"
 
@@ -61,3 +64,11 @@ def test_a_setting_counts_wherever_it_is_kept(source):
 def test_what_an_edit_counts_or_logs_is_not_a_setting():
     source = "n, seen = 0, []\ndef edit(x):\n    global n\n    n += 1\n    seen.append(x)\n"
     assert fingerprint(source) == fingerprint(f"{source}edit(3)")
+
+
+def test_a_hook_that_names_the_model_is_the_same_edit_whatever_the_models_mode_and_speed_ups():
+    model = GPTModel(SMALL)
+    model.final_norm.register_forward_hook(lambda layer, x, y: y * model.cfg.n_layers)
+    before = stock.own_edits(model.final_norm)
+    faster.chunk_loss(model.eval())
+    assert stock.own_edits(model.final_norm) == before
