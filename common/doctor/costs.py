@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
 
-import torch
-from torch.optim import Optimizer
+from torch import optim
 
 from .estimates import NO_DROPOUT, attention_forms, layer_forms, loss_forms, wait_forms
-from .findings import Evidence, Finding, megabytes
+from .findings import Evidence, Finding, Switch, megabytes
 from .steps import weights_of
+from .switches import fuse
 from .trace import Operator
 
 LARGE_LOGITS_BYTES, LARGE_VOCABULARY = 4e6, 2000
@@ -71,7 +71,7 @@ def stored_attention(seen: Evidence) -> Iterator[Finding]:
             evidence += " torch has no fused kernel for this call."
             fix = NO_DROPOUT if drops else ""
         forms = partial(attention_forms, path, causal, 0.1 if drops else 0.0, by_hand)
-        yield Finding("stored_attention", scores.place, evidence, fix, forms, calls)
+        yield Finding("stored_attention", scores.place, evidence, fix, forms=forms, calls=calls)
 
 
 def large_logits(seen: Evidence) -> Iterator[Finding]:
@@ -91,9 +91,8 @@ def large_logits(seen: Evidence) -> Iterator[Finding]:
             evidence = f"The loss takes {size} of logits, {head.shape[0]:,} x {head.shape[1]:,}"
             evidence += "." if head.place == loss.place else f", from {head.place}."
             fix = "chunked_cross_entropy(hidden, head.weight, targets)  # copy common/loss.py"
-            yield Finding(
-                "large_logits", loss.place, evidence, fix, partial(loss_forms, head), calls
-            )
+            forms = partial(loss_forms, head)
+            yield Finding("large_logits", loss.place, evidence, fix, forms=forms, calls=calls)
 
 
 def unfused_layers(seen: Evidence) -> Iterator[Finding]:
@@ -109,8 +108,8 @@ def unfused_layers(seen: Evidence) -> Iterator[Finding]:
     for run, calls in by_line([] if seen.is_compiled else runs):
         name = layer_name(run)
         evidence = f"{name} is written by hand: {len(run)} operators, {times(calls)} a step."
-        forms = partial(layer_forms, name, run)
-        yield Finding("unfused_layer", run[0].place, evidence, LAYERS[name], forms, calls)
+        fix, forms = LAYERS[name], partial(layer_forms, name, run)
+        yield Finding("unfused_layer", run[0].place, evidence, fix, forms=forms, calls=calls)
 
 
 def layer_name(run: list[Operator]) -> str:
@@ -130,19 +129,19 @@ def layer_name(run: list[Operator]) -> str:
 
 def unfused_optimizers(seen: Evidence) -> Iterator[Finding]:
     updating = [op for op in seen.operators if op.phase == "optimizer" and op.bytes_moved]
-    for optimizer in filter(can_be_fused, seen.optimizers if updating else []):
+    if not updating or any(op.stack.compiled_depth for op in updating):
+        return
+    for optimizer in filter(can_be_fused, seen.optimizers):
         name, count = type(optimizer).__name__, len(weights_of(optimizer))
         evidence = f"{name} is not fused: updating {count} tensors takes {len(updating)} operators."
         place = seen.settings.made_at.get(optimizer) or updating[0].stack.own()
-        if not any(op.stack.compiled_depth for op in updating):
-            yield Finding("unfused_optimizer", place, evidence, f"{name}(..., fused=True)")
+        switch = Switch(partial(fuse, optimizer), True, None)
+        yield Finding("unfused_optimizer", place, evidence, f"{name}(..., fused=True)", switch)
 
 
-def can_be_fused(optimizer: Optimizer) -> bool:
+def can_be_fused(optimizer: optim.Optimizer) -> bool:
     groups, weights = optimizer.param_groups, weights_of(optimizer)
-    has_state = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW) or (
-        isinstance(optimizer, torch.optim.SGD) and groups[0]["momentum"] > 0
-    )
+    has_state = isinstance(optimizer, optim.Adam | optim.SGD) and groups[0].get("momentum") != 0
     is_plain = all(w.is_floating_point() and not getattr(w.grad, "is_sparse", 0) for w in weights)
     return has_state and is_plain and not any(group.get("fused") for group in groups)
 
@@ -158,7 +157,7 @@ def waits(seen: Evidence) -> Iterator[Finding]:
         if ops[0].name in ("_to_copy", "copy_") and ops[0].phase in ("data", "forward"):
             fix = "batch.pin_memory().to(device, non_blocking=True)"
         evidence = f"Python waits for the device here, {times(len(ops))} a step."
-        yield Finding("waits", place, evidence, fix, wait_forms, len(ops))
+        yield Finding("waits", place, evidence, fix, forms=wait_forms, calls=len(ops))
 
 
 def times(count: int) -> str:

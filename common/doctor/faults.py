@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from ..precision import DTYPE_NAMES
-from .findings import Evidence, Finding
+from .findings import Evidence, Finding, Switch
 from .steps import Steps, weights_of
+from .switches import AUTOCAST, without_autocast
 from .trace import Operator
 from .watching import HALF, Settings
 
 STEPS_AHEAD = 10_000  # a 32-bit count is a fault if it would go wrong within so many steps
-AUTOCAST = 'with torch.autocast("{}", torch.bfloat16):  # around model and loss'
-TF32_ON = 'torch.set_float32_matmul_precision("high")'
 
 
 def find_faults(seen: Evidence) -> list[Finding]:
@@ -28,15 +27,14 @@ def tf32(seen: Evidence) -> Iterator[Finding]:
         evidence = f"TF32 is on, but none of a step's {len(matmuls)} matmuls is in fp32."
         fix = "Delete the line: it changes nothing."
         yield Finding("dead_tf32", place or matmuls[0].stack.own(), evidence, fix)
-    elif place is None and tf32_would_act(seen):  # whoever switches it off has a reason
-        evidence = f"{seen.share_of_flops(fp32):.0%} of the FLOPs are in fp32, and TF32 is off."
-        yield Finding("missing_tf32", fp32[0].stack.own(), evidence, TF32_ON)
-
-
-def tf32_would_act(seen: Evidence) -> bool:
-    """Convolutions have a switch of their own, which is on from the start."""
-    matmuls = [op for op in seen.matmuls(torch.float32) if "mm" in op.name]
-    return seen.hardware.tf32 and not seen.tf32_is_on and seen.share_of_flops(matmuls) > 0.1
+    # Convolutions have a switch of their own, which is on from the start.
+    share = seen.share_of_flops([op for op in fp32 if "mm" in op.name])
+    if seen.hardware.tf32 and not seen.tf32_is_on and share > 0.1:
+        # Whoever switches it off has a reason, so then this is only a suggestion.
+        evidence = "" if place else f"{share:.0%} of the FLOPs are in fp32, and TF32 is off."
+        switch = Switch(torch.set_float32_matmul_precision, "high", "highest")
+        fix = 'torch.set_float32_matmul_precision("high")'
+        yield Finding("missing_tf32", place or fp32[0].stack.own(), evidence, fix, switch)
 
 
 def dead_autocast(seen: Evidence) -> Iterator[Finding]:
@@ -69,7 +67,8 @@ def emulated_precision(seen: Evidence) -> Iterator[Finding]:
             cast = seen.settings.cast if matmuls[0].phase == "forward" else None
             place = places[0] if places else cast or matmuls[0].stack.own()
             evidence = f"{share:.0%} of the FLOPs are in {name}, which this device only emulates."
-            yield Finding("emulated_precision", place, evidence, instead_of_emulation(seen))
+            switch = without_autocast() if places else None
+            yield Finding("emulated_precision", place, evidence, instead_of_emulation(seen), switch)
 
 
 def unscaled_fp16(seen: Evidence) -> Iterator[Finding]:

@@ -1,34 +1,31 @@
-"""What the doctor knows after tracing, and the two things that it makes of that."""
+"""What the doctor knows after tracing, and what it makes of that."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
-from ..measure.ratio import Ratio
 from ..precision import DTYPE_NAMES, Hardware, PrecisionError, detect_hardware
 from .trace import Operator, Trace
 from .watching import Place, Settings
 
-SAME, ROUNDING, FEWER_BITS = "same results", "changes the rounding", "rounds to fewer bits"
-Edits = Sequence[tuple[Place | None, str]]  # the code to put at each place
+
+class Switch(NamedTuple):
+    put: Callable  # is given one of the two values
+    on: Any
+    off: Any
 
 
 class Finding(NamedTuple):
+    """Its remedy is timed by the switch, in the script's own steps, or by a replay of the forms."""
+
     kind: str
-    place: Place
-    evidence: str
+    place: Place | None
+    evidence: str  # "" for a mere suggestion
     fix: str  # the code to put there
-    forms: Callable | None = None  # given a device, it makes the old and the new form, to be timed
+    switch: Switch | None = None
+    forms: Callable | None = None  # makes the old form and the new one
     calls: int = 1  # in a step
-
-
-class Remedy(NamedTuple):
-    name: str
-    ratio: Ratio  # the gain of a training step, without evaluations, from this remedy alone
-    edits: Edits
-    effect: str = ROUNDING  # on the results
-    measured: bool = False  # in the script's own steps, and not by a replay
 
 
 class Evidence:

@@ -5,9 +5,15 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+
+from ..measure.ratio import Ratio
 from ..support.errors import printable
-from .findings import Finding, Remedy, megabytes
-from .steps import PHASES, Seconds
+from .estimates import NO_DROPOUT, slow_phases
+from .findings import Finding, megabytes
+from .steps import PHASES
+from .switches import SWITCHED
+from .visit import Visit
 from .watching import Place
 
 WIDTH = 110
@@ -34,46 +40,82 @@ HEADINGS = FAULTS | {
     "bf16": "bf16",
     "compile": "The compiler",
 }
+EFFECTS = dict.fromkeys(("allocator", "waits", "slow_data", "slow_evaluation"), "same results")
+EFFECTS |= dict.fromkeys(("bf16", "missing_tf32"), "rounds to fewer bits")
 OVERLAPPING = ({"compile", "unfused_layer"}, {"bf16", "missing_tf32"})  # the same work, saved twice
 
 
-def as_json(findings: list[Finding], remedies: list[Remedy], seconds: Seconds) -> dict:
-    """`seconds` are those of a step, and empty if no step was timed."""
-
-    def at(place: Place | None) -> dict:
-        return {"file": place and place.file, "line": place and place.line}
-
-    total, remedies = sum(seconds.values()), sorted(remedies, key=lambda r: -r.ratio.gain)
+def as_json(visit: Visit) -> dict:
+    visit.estimate()
+    seen, timings, notes = visit.seen, visit.timings, [*visit.notes, *_caveats(visit)]
+    findings, gains = list(visit.findings), dict(visit.gains)
+    if not timings.plain and seen.operators:
+        timings.add(visit.steps.last)
+        notes.append("Only a traced step could be timed, and tracing slows it.")
+    for finding, gain in slow_phases(timings) if len(timings.plain) > 1 else ():
+        findings.append(finding)
+        gains[finding.kind] = gain
+    if len(before := timings.plain[: len(timings.by_remedy["allocator"])]) > 1:
+        gains["allocator"] = timings.gain("allocator", before)
+    gains = dict(sorted(gains.items(), key=lambda pair: -pair[1].gain))
+    total = sum((seconds := timings.mean_step() if timings.plain else {}).values())
     shares = {phase: seconds.get(phase, 0.0) / (total or 1) for phase in PHASES}
     return {
-        "findings": [
-            {"kind": f.kind, **at(f.place), "evidence": f.evidence, "fix": f.fix} for f in findings
-        ],
-        "remedies": [
-            {"name": r.name, **vars(r.ratio), "measured": r.measured, "effect": r.effect}
-            | {"edits": [at(place) | {"code": code} for place, code in r.edits]}
-            | {"chapter": HEADINGS[r.name]}
-            for r in remedies
-        ],
-        "together": best_together(remedies, shares),
+        "device": seen.hardware.name,
+        "steps": visit.steps.count,
+        "findings": [_entry(f, "kind", "evidence", "fix") for f in findings if f.evidence],
+        "remedies": [_remedy(name, gain, findings) for name, gain in gains.items()],
+        "together": best_together(gains, shares),
         "shares": shares,
         "step_seconds": total or None,
+        **visit.limit,
+        "peak_bytes": {str(holder): size for holder, size in (+seen.trace.peak).most_common()},
+        "notes": notes,
+        "skipped_saves": list(map(str, visit.saves.paths)),
     }
 
 
-def best_together(remedies: list[Remedy], shares: dict[str, float]) -> dict:
+def _caveats(visit: Visit) -> Iterator[str]:
+    seen = visit.seen
+    if not visit.times_stopped and not visit.trying:
+        yield "The script ended before the doctor had finished. More steps tell more."
+    if seen.operators and not any(op.flops for op in seen.forward):
+        yield "The forward pass showed no matmul. A CUDA graph hides its operators."
+    if seen.tf32_is_on and not seen.hardware.tf32:
+        yield f"TF32 is switched on, but {seen.hardware.name} has none."
+    elif seen.tf32_is_on and seen.autocasts and not seen.matmuls(torch.float32):
+        yield "TF32 is on, but can act only outside the autocast."
+
+
+def _entry(finding: Finding, *fields: str) -> dict:
+    file, line, _ = finding.place or (None, None, None)
+    return {"file": file, "line": line} | {name: getattr(finding, name) for name in fields}
+
+
+def _remedy(name: str, gain: Ratio, findings: list[Finding]) -> dict:
+    edits = [_entry(f) | {"code": f.fix} for f in findings if f.kind == name and f.fix]
+    effect = EFFECTS.get(name, "changes the rounding")
+    return vars(gain) | {
+        "name": name,
+        "measured": name in (*SWITCHED, "allocator"),
+        "effect": "changes what is learnt" if edits[0]["code"] == NO_DROPOUT else effect,
+        "edits": edits,
+        "chapter": HEADINGS[name],
+    }
+
+
+def best_together(gains: dict[str, Ratio], shares: dict[str, float]) -> dict:
     """The three best. Those that act on the model each shrink what the others left of it."""
     model = (shares["forward"] + shares["backward"]) / (1 - shares["evaluation"])
     names: list[str] = []
     factor, model_left, rest = 1.0, model, 1 - model
-    for remedy in remedies:
-        name, saved = remedy.name, 1 - 1 / remedy.ratio.gain
-        overlaps = any(pair <= {name, *names} for pair in OVERLAPPING)
-        if remedy.ratio.low <= 1 or len(names) == 3 or overlaps:
+    for name, ratio in gains.items():
+        if ratio.low <= 1 or len(names) == 3 or any(pair <= {name, *names} for pair in OVERLAPPING):
             continue
         names.append(name)
+        saved = 1 - 1 / ratio.gain
         if name in ("allocator", "threads", "slow_evaluation"):
-            factor *= remedy.ratio.gain
+            factor *= ratio.gain
         elif name in ("unfused_optimizer", "slow_data", "waits"):
             rest -= saved
         else:

@@ -4,19 +4,14 @@ Skipping torch.save is not enough. A script may open the file first, which empti
 under a temporary name and rename that. And it may delete older checkpoints to make room.
 """
 
-import builtins
 import io
 import os
-import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any
-
-import torch
 
 from ..support.errors import UserError
 from .watching import intercept
@@ -27,20 +22,15 @@ SUFFIXES = {".pt", ".pth", ".ckpt", ".safetensors", ".distcp"}
 class SkippedSaves:
     def __init__(self, undo: ExitStack) -> None:
         self.paths: list[Path] = []
-        self._open = io.open
-        for owner in (torch, torch.serialization, torch.jit):
-            intercept(undo, owner, "save", self._save)
-        for owner in (builtins, io):
-            intercept(undo, owner, "open", self._open_file)
-        for owner, name in ((os, "replace"), (os, "rename"), (shutil, "move")):
-            intercept(undo, owner, name, self._rename)
-        for owner, name in ((os, "remove"), (os, "unlink"), (shutil, "rmtree")):
-            intercept(undo, owner, name, self._delete)
-        intercept(undo, torch.multiprocessing, "spawn", refuse_to_spawn)
+        intercept(undo, self._save, "torch.save", "torch.serialization.save", "torch.jit.save")
+        intercept(undo, self._open, "builtins.open", "io.open")
+        intercept(undo, self._rename, "os.replace", "os.rename", "shutil.move")
+        intercept(undo, self._delete, "os.remove", "os.unlink", "shutil.rmtree")
+        intercept(undo, refuse_to_spawn, "torch.multiprocessing.spawn")
         if find_spec("safetensors"):  # save_file and save_model both end in this function
-            intercept(undo, import_module("safetensors.torch"), "serialize_file", self._save)
+            intercept(undo, self._save, "safetensors.torch.serialize_file")
         if "WORLD_SIZE" in os.environ:
-            intercept(undo, import_module("torch.distributed.checkpoint"), "save", self._shards)
+            intercept(undo, self._shards, "torch.distributed.checkpoint.save")
 
     def missed_by(self, error: BaseException) -> Path | None:
         """The file, if the script failed because it wanted to read what it had saved."""
@@ -60,38 +50,37 @@ class SkippedSaves:
     def _shards(self, save: Callable, *args: Any, **kwargs: Any) -> None:
         self._skip(getattr(kwargs.get("storage_writer"), "path", kwargs.get("checkpoint_id")))
 
-    def _open_file(self, open_: Callable, file: Any, mode: str = "r", *args: Any, **kw: Any) -> IO:
-        path = as_path(file) if "w" in mode else None
-        if path and not path.is_dir() and self._is_checkpoint(path):
+    def _open(self, open_: Callable, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> IO:
+        if "w" in mode and (path := as_path(file)) and is_checkpoint(path):
             self._skip(path)
             with tempfile.TemporaryFile() as scratch:
                 file = os.dup(scratch.fileno())
-        return open_(file, mode, *args, **kw)
+        return open_(file, mode, *args, **kwargs)
 
     def _rename(self, rename: Callable, src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
-        was_skipped = as_path(src) in self.paths
-        if not (was_skipped or self._holds_checkpoint(src) or self._holds_checkpoint(dst)):
+        if not (as_path(src) in self.paths or holds_checkpoint(src) or holds_checkpoint(dst)):
             return rename(src, dst, *args, **kwargs)
         self._skip(dst)
         return dst
 
     def _delete(self, delete: Callable, path: Any, *args: Any, **kwargs: Any) -> None:
         was_never_written = as_path(path) in self.paths and not Path(path).exists()
-        if not (was_never_written or self._holds_checkpoint(path)):
+        if not (was_never_written or holds_checkpoint(path)):
             delete(path, *args, **kwargs)
 
-    def _holds_checkpoint(self, target: Any) -> bool:
-        path = as_path(target)
-        files = [] if not path else path.rglob("*") if path.is_dir() else [path]
-        return any(file.is_file() and self._is_checkpoint(file) for file in files)
 
-    def _is_checkpoint(self, path: Path) -> bool:
-        start = b""  # torch.save writes a zip file that starts with data.pkl
-        if path.is_file():
-            with suppress(OSError), self._open(path, "rb") as file:
-                start = file.read(300)
-        name = Path(path.name.removesuffix(".gz"))
-        return name.suffix in SUFFIXES or (start[:2] == b"PK" and b"data.pkl" in start)
+def holds_checkpoint(target: Any) -> bool:
+    files = [path, *path.rglob("*")] if (path := as_path(target)) else []
+    return any(file.is_file() and is_checkpoint(file) for file in files)
+
+
+def is_checkpoint(path: Path) -> bool:
+    start = b""  # torch.save writes a zip file that starts with data.pkl
+    if path.is_file():
+        with suppress(OSError), path.open("rb") as file:
+            start = file.read(300)
+    suffix = Path(path.name.removesuffix(".gz")).suffix
+    return suffix in SUFFIXES or (start[:2] == b"PK" and b"data.pkl" in start)
 
 
 def refuse_to_spawn(*args: Any, **kwargs: Any) -> None:

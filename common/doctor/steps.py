@@ -9,7 +9,7 @@ import signal
 import threading
 import time
 from _thread import interrupt_main
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from statistics import fmean, median
@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook as after_each_update
 from torch.optim.optimizer import register_optimizer_step_pre_hook as before_each_update
 
+from ..measure.ratio import Ratio, paired_ratio
 from ..measure.timing import now
 from .watching import Place, Stack, current_stack, intercept
 
@@ -51,8 +52,8 @@ class Steps:
         uncompiled, stopped = torch.compiler.disable, threading.Event()
         undo.enter_context(before_each_update(uncompiled(self._before_update)))
         undo.enter_context(after_each_update(uncompiled(self._after_update)))
-        intercept(undo, torch.autograd, "_engine_run_backward", uncompiled(self._backward))
-        intercept(undo, torch.amp.GradScaler, "step", self._scaled_update)
+        intercept(undo, uncompiled(self._backward), "torch.autograd._engine_run_backward")
+        intercept(undo, self._scaled_update, "torch.amp.GradScaler.step")
         if threading.current_thread() is threading.main_thread():
             usual = signal.signal(SAMPLE_SIGNAL, uncompiled(self._sample))
             undo.callback(signal.signal, SAMPLE_SIGNAL, usual)
@@ -149,9 +150,9 @@ class Timings:
 
     def __init__(self) -> None:
         self.every: list[Seconds] = []  # of each step that was timed
-        self.plain: list[Seconds] = []  # of those with the script as it is
-        self.later: list[Seconds] = []  # of those with no remedy on but the allocator's
-        self.samples: dict[str, Counter[Place]] = defaultdict(Counter)  # by phase and line
+        self.by_remedy: dict[str, list[Seconds]] = defaultdict(list)  # by the one that was on
+        self.plain = self.baseline = self.by_remedy[""]  # the baseline may have the allocator's on
+        self.samples: dict[str, list[Place]] = defaultdict(list)  # their lines, by phase
         self._below: dict[tuple[Place, ...], set[str]] = defaultdict(set)  # phases, by call path
         self._forward_lines: set[Place] = set()
 
@@ -161,7 +162,7 @@ class Timings:
         if phase == "forward":
             self._forward_lines.add(stack.innermost())
 
-    def add(self, step: Step) -> Seconds:
+    def add(self, step: Step, remedy: str = "") -> None:
         for stack, _ in step.samples:  # the model, on a path that does not train, is evaluated
             is_in_model = stack.module_depth or stack.compiled_depth
             runs_model = is_in_model or stack.innermost() in self._forward_lines
@@ -172,11 +173,11 @@ class Timings:
         for stack, weight in step.samples:
             phase, line = self._locate(stack)
             seconds[phase] += step.seconds[BETWEEN] * weight / sampled
-            self.samples[phase][line] += 1
+            self.samples[phase].append(line)
         if not sampled:  # over in less than a millisecond
             seconds["forward"] += step.seconds[BETWEEN]
         self.every.append(seconds)
-        return seconds
+        (self.by_remedy[remedy] if remedy else self.baseline).append(seconds)
 
     def _locate(self, stack: Stack) -> tuple[str, Place]:
         """The phase, and the line to name for it. Of an evaluation, that is the loop's call."""
@@ -198,7 +199,16 @@ class Timings:
 
     def base(self) -> float:
         """The seconds of a step, against which a saving is measured."""
-        return median(map(training_seconds, self.later or self.plain))
+        return median(map(training_seconds, self.baseline or self.plain))
+
+    def gain(self, remedy: str, off: list[Seconds]) -> Ratio:
+        """Of the latest steps with that remedy, in pairs with these."""
+        steps = off + self.by_remedy[remedy][-len(off) :]
+        seconds = [training_seconds(step) for step in steps]
+        if remedy == "unfused_optimizer":  # the rest of the step would add only noise
+            rest = median(training_seconds(step) - step["optimizer"] for step in steps)
+            seconds = [rest + step["optimizer"] for step in steps]
+        return paired_ratio(seconds[: len(off)], seconds[len(off) :])
 
 
 def training_seconds(step: Seconds) -> float:

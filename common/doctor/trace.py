@@ -1,11 +1,11 @@
 """Record every operator of a step: its line, shapes, dtype, time and memory, and what fed it."""
 
 import os
-import weakref
 from collections import Counter
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary, finalize
 
 import torch
 from torch import Tensor
@@ -56,8 +56,7 @@ class Trace(TorchDispatchMode):
         self.underflows: list[float] = []  # the shares that became zero, in fp16's backward pass
         self.peak: Counter[str | Place] = Counter()  # bytes, by what holds them
         self._live = self.peak.copy()
-        self._writers: dict[int, Operator] = {}  # by the storage that they wrote
-        self._held: dict[int, weakref.finalize] = {}
+        self._writers: WeakKeyDictionary[Any, Operator | None] = WeakKeyDictionary()  # by storage
         self._nodes_run: set[int] = set()
         self._most_flops = 0
         self._hold("weights", weights := weights_of(*steps.optimizers))
@@ -92,18 +91,19 @@ class Trace(TorchDispatchMode):
             [tensor.shape for tensor in inputs],
             first.shape,
             first.dtype,
-            [p for tensor in inputs if (p := self._writers.get(id(tensor.untyped_storage())))],
+            [p for tensor in inputs if (p := self._writers.get(tensor.untyped_storage()))],
             makes_python_wait(name, args, kwargs, inputs + outputs),
         )
+        if not func.is_view:
+            self._hold(HOLDERS.get(phase, op.place), outputs)
         if kernel := as_kernel(func, args, kwargs, result):
             op.flops, op.bytes_moved = kernel.flops, kernel.bytes_moved
             op.dtype = kernel.dtype if kernel.flops else op.dtype
-            self._hold(HOLDERS.get(phase, op.place), outputs)
             if can_read and first.numel() == 1 and (terms or phase == "backward"):
                 op.numbers = (*terms, first.item())
-        for key in (id(tensor.untyped_storage()) for tensor in outputs):
-            if kernel or key not in self._writers:  # a batch may be a view of an older tensor
-                self._writers[key] = op
+        for storage in (tensor.untyped_storage() for tensor in outputs):
+            if kernel or storage not in self._writers:  # a batch may be a view of an older tensor
+                self._writers[storage] = op
         if phase == BETWEEN:
             self._note_forward(op, inputs)
         elif phase == "backward" and (node := torch._C._current_autograd_node()):
@@ -127,22 +127,15 @@ class Trace(TorchDispatchMode):
 
     def _hold(self, holder: str | Place, tensors: Any) -> None:
         for tensor in filter(is_dense, tensors_in(tensors)):
-            if (key := id(storage := tensor.untyped_storage())) not in self._held:
+            if (storage := tensor.untyped_storage()) not in self._writers:
                 size = storage.nbytes() if tensor.device == self.steps.device else 0
-                self._live[holder] += size
-                self._held[key] = weakref.finalize(storage, self._release, key, holder, size)
+                self._writers[storage], self._live[holder] = None, self._live[holder] + size
+                finalize(storage, self._live.subtract, {holder: size})
         if self._live.total() > self.peak.total():
             self.peak = self._live.copy()
 
-    def _release(self, key: int, holder: str | Place, size: int) -> None:
-        self._live[holder] -= size
-        self._writers.pop(key, None)
-        del self._held[key]
-
     def finish(self) -> None:
         """Forward is what backward went through. What fed it from outside the model is data."""
-        for release in list(self._held.values()):
-            release.detach()
         for op in self.operators:
             if op.phase == BETWEEN and op.node in self._nodes_run:
                 op.phase = "forward"
@@ -161,7 +154,7 @@ def leave_uncompiled(undo: ExitStack) -> None:
     def guard(usual: Any, *keys: Any) -> Any:  # it would undo a trace begun in a compiled update
         return nullcontext() if frames()[-3].f_code.co_name == "compile_wrapper" else usual(*keys)
 
-    intercept(undo, torch._C, "_ForceDispatchKeyGuard", guard)
+    intercept(undo, guard, "torch._C._ForceDispatchKeyGuard")
     undo.enter_context(torch.compiler.set_stance("force_eager"))
 
 

@@ -4,20 +4,25 @@ A place is a line of the reader's code. torch's lines, Python's and ours do not 
 """
 
 import inspect
+import os
+import re
 import sys
 import sysconfig
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, wraps
 from pathlib import Path
+from pkgutil import resolve_name
 from traceback import walk_stack
 from types import FrameType
 from typing import Any, NamedTuple
+from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import torch
 
 TORCH, DOCTOR = inspect.getfile(torch).removesuffix("__init__.py"), str(Path(__file__).parent)
+PACKAGES = re.compile(r".*(site|dist)-packages.")  # the start of an installed file's path
 HALF = (torch.bfloat16, torch.float16)
 
 
@@ -27,13 +32,7 @@ class Place(NamedTuple):
     function: str = ""
 
     def __str__(self) -> str:
-        path = Path(self.file.rpartition("-packages")[2][1:] if self.is_installed else self.file)
-        path = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-        return f"{path}:{self.line}"
-
-    @property
-    def is_installed(self) -> bool:
-        return "site-packages" in self.file or "dist-packages" in self.file
+        return f"{PACKAGES.sub('', self.file).removeprefix(f'{Path.cwd()}{os.sep}')}:{self.line}"
 
 
 class Stack(NamedTuple):
@@ -48,7 +47,7 @@ class Stack(NamedTuple):
 
     def own(self, depth: int = 0) -> Place:
         """A library such as transformers acts on the reader's behalf: name the reader's line."""
-        own = [place for place in self.places[: depth or None] if not place.is_installed]
+        own = [place for place in self.places[: depth or None] if not PACKAGES.match(place.file)]
         return own[-1] if own else self.innermost()
 
 
@@ -78,21 +77,22 @@ def current_stack(frame: FrameType | None = None) -> Stack:
 
 @cache
 def is_readers(file: str) -> bool:
-    is_pythons = file.startswith(sysconfig.get_path("stdlib")) and not Place(file, 0).is_installed
+    is_pythons = file.startswith(sysconfig.get_path("stdlib")) and not PACKAGES.match(file)
     return not (is_pythons or file.startswith((TORCH, DOCTOR, "<frozen", "<eval_with_key")))
 
 
-def intercept(undo: ExitStack, owner: Any, name: str, handler: Callable) -> None:
-    """Until `undo` closes, calls of `owner.name(...)` become `handler(the original, ...)`."""
-    original, active = getattr(owner, name), [handler]
-
-    @wraps(original)
-    def replacement(*args: Any, **kwargs: Any) -> Any:
-        return handler(original, *args, **kwargs) if active else original(*args, **kwargs)
-
-    setattr(owner, name, replacement)
-    undo.callback(setattr, owner, name, original)
+def intercept(undo: ExitStack, handler: Callable, *paths: str) -> None:
+    """Until `undo` closes, each call of these functions becomes `handler(the original, ...)`."""
+    active = [handler]
     undo.callback(active.clear)  # `from torch import save` keeps the replacement after we have left
+    for owner, _, name in (path.rpartition(".") for path in paths):
+        original = getattr(resolve_name(owner), name)
+
+        @wraps(original)
+        def replacement(*args: Any, _original: Callable = original, **kwargs: Any) -> Any:
+            return handler(_original, *args, **kwargs) if active else _original(*args, **kwargs)
+
+        undo.enter_context(patch(f"{owner}.{name}", replacement))
 
 
 class Settings:
@@ -103,13 +103,12 @@ class Settings:
         self.cast: Place | None = None  # where weights were last made 16-bit
         self.made_at: WeakKeyDictionary[Any, Place] = WeakKeyDictionary()
         self.autocasts: dict[Place, tuple[str, torch.dtype]] = {}  # those entered for training
-        intercept(undo, torch.optim.Optimizer, "__init__", self._make)
-        intercept(undo, torch.autocast, "__init__", self._make)
-        intercept(undo, torch.autocast, "__enter__", self._enter_autocast)
-        intercept(undo, torch.nn.Module, "_apply", self._convert_module)
-        intercept(undo, torch, "set_default_dtype", self._set_default_dtype)
-        for name in ("float32_matmul_precision", "cublas_allow_tf32", "fp32_precision_setter"):
-            intercept(undo, torch._C, f"_set_{name}", self._set_tf32)
+        intercept(undo, self._make, "torch.optim.Optimizer.__init__", "torch.autocast.__init__")
+        intercept(undo, self._enter_autocast, "torch.autocast.__enter__")
+        intercept(undo, self._convert_module, "torch.nn.Module._apply")
+        intercept(undo, self._set_default_dtype, "torch.set_default_dtype")
+        setters = ("float32_matmul_precision", "cublas_allow_tf32", "fp32_precision_setter")
+        intercept(undo, self._set_tf32, *(f"torch._C._set_{name}" for name in setters))
 
     def _make(self, make: Callable, made: Any, *args: Any, **kwargs: Any) -> None:
         make(made, *args, **kwargs)

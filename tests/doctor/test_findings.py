@@ -215,12 +215,9 @@ def test_a_measured_gain_is_that_of_the_switch(diagnose):
 
 
 def test_gains_in_one_part_multiply_and_savings_in_others_add():
-    def remedy(name, gain):
-        return estimates.Remedy(name, Ratio(gain, gain, gain, 4), [])
-
     # Of 10 s, the model takes 8. Two remedies each halve that, and a third saves 1 of the other 2.
-    chosen = [remedy("bf16", 10 / 6), remedy("compile", 10 / 6), remedy("unfused_layer", 1.5)]
-    chosen.append(remedy("unfused_optimizer", 10 / 9))
+    gains = {"bf16": 10 / 6, "compile": 10 / 6, "unfused_layer": 1.5, "unfused_optimizer": 10 / 9}
+    chosen = {name: Ratio(gain, gain, gain, 4) for name, gain in gains.items()}
     together = best_together(chosen, {"forward": 0.8, "backward": 0, "evaluation": 0})
     assert together["names"] == ["bf16", "compile", "unfused_optimizer"]
     assert together["gain"] == pytest.approx(10 / 3)
