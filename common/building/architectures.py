@@ -133,12 +133,9 @@ def check_weights(model: GPTModel, weights: State, label: str) -> None:
     expected = model.state_dict()
     faults = [f"it lacks {n}" for n in expected if n not in weights and STOCK_WEIGHT.fullmatch(n)]
     for name, tensor in weights.items():
-        if name not in expected:
+        if (like := expected.get(name)) is None:
             faults.append(f"it has an unknown {name}")
-        elif (tensor.shape, tensor.is_floating_point()) != (
-            expected[name].shape,
-            expected[name].is_floating_point(),
-        ):
+        elif tensor.shape != like.shape or tensor.is_floating_point() != like.is_floating_point():
             faults.append(f"{name} is {tensor.dtype} {list(tensor.shape)}")
     if faults or not model.cfg.n_layers:
         raise UserError(

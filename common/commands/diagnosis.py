@@ -10,15 +10,8 @@ from ..config import PRECISIONS, ModelConfig, Speedups
 from ..display.report import as_rows, versions
 from ..fp8 import describe_fp8
 from ..kernels.apply import apply_speedups
+from ..measure import probe
 from ..measure.audit import audit_step
-from ..measure.probe import (
-    MANTISSA_BITS,
-    check_long_matmuls,
-    mantissa_bits,
-    matmul_in,
-    matmul_rate,
-    relative_error,
-)
 from ..model import GPTModel, init_like_gpt2
 from ..planning.speedups import default_speedups
 from ..precision import (
@@ -57,10 +50,10 @@ def diagnose(device_request: str, request: str) -> dict:
         {"phase": phase, "operator": operator, "dtype": dtype, "flops": flops}
         for (phase, operator, dtype), flops in audit.flops.items()
     ]
-    check_long_matmuls(precision, device)
+    probe.check_long_matmuls(precision, device)
     result["step"] = check_step(precision, device)
     bits = result["precisions"][precision.name].get("mantissa_bits", 0)
-    result["ok"] = result["step"]["ok"] and bits >= MANTISSA_BITS[precision.name]
+    result["ok"] = result["step"]["ok"] and bits >= probe.MANTISSA_BITS[precision.name]
     return result
 
 
@@ -85,13 +78,13 @@ def _decisions(precision: Precision) -> dict:
 
 def _measure(precision: Precision, device: torch.device) -> dict:
     precision.apply()
-    matmul = matmul_in(precision, default_speedups(precision).onednn)
+    matmul = probe.matmul_in(precision, default_speedups(precision).onednn)
     try:
         return {
-            "flops_per_second": matmul_rate(matmul, device, precision.dtype),
-            "error_against_fp64": relative_error(matmul, device),
-            "mantissa_bits": mantissa_bits(matmul, device),
-            "expected_mantissa_bits": MANTISSA_BITS[precision.name],
+            "flops_per_second": probe.matmul_rate(matmul, device, precision.dtype),
+            "error_against_fp64": probe.relative_error(matmul, device),
+            "mantissa_bits": probe.mantissa_bits(matmul, device),
+            "expected_mantissa_bits": probe.MANTISSA_BITS[precision.name],
         }
     except RuntimeError as error:  # one missing kernel must not hide the rest of the report
         return {"support": "unavailable", "failure": str(error).partition("\n")[0]}

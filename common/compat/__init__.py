@@ -46,6 +46,7 @@ MOVED = {
     "fp8_linear": "fp8",
     "display.edit_rows": "edits.report",
     "kernels.rope_table": "kernels.rope",
+    "measure.attention": "measure.probe",
     "planning.batch": "planning.defaults",
     "planning.fit": "planning.memory",
     "planning.machine": "planning.timing",

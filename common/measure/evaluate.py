@@ -50,7 +50,6 @@ def window_starts(token_count: int, context_length: int, max_tokens: int = 0) ->
     return starts
 
 
-@torch.no_grad()
 def evaluate(
     model: GPTModel,
     tokens: Tokens,
@@ -66,20 +65,16 @@ def evaluate(
     """All ranks call this with the raw model. Each scores its own batches, perhaps none."""
     starts = window_starts(len(tokens), context_length, max_tokens)
     whole = starts[starts + context_length < len(tokens)]
-    batches = [
-        (whole[i : i + batch_size], context_length) for i in range(0, len(whole), batch_size)
-    ]
+    firsts = range(0, len(whole), batch_size)
+    batches = [(whole[first : first + batch_size], context_length) for first in firsts]
     if len(whole) < len(starts):  # the short last window
         batches.append((starts[-1:], len(tokens) - 1 - int(starts[-1])))
-    windows = (
-        read_windows(tokens, *batch)
-        for batch in my_share(batches, world, show_bar, between_batches)
-    )
+    mine = my_share(batches, world, show_bar, between_batches)
+    windows = (read_windows(tokens, *batch) for batch in mine)
     pairs = ((rows[:, :-1], rows[:, 1:]) for rows in windows)
     return _score(model, pairs, precision, world, byte_lengths)
 
 
-@torch.no_grad()
 def evaluate_answers(
     model: GPTModel,
     records: Sequence[Record],
@@ -99,12 +94,9 @@ def evaluate_answers(
     return _score(model, pairs, precision, world, byte_lengths)
 
 
+@torch.no_grad()
 def _score(
-    model: GPTModel,
-    pairs: Iterable,
-    precision: Precision,
-    world: World,
-    byte_lengths: np.ndarray | None,
+    model: GPTModel, pairs: Iterable, precision: Precision, world: World, sizes: np.ndarray | None
 ) -> Score:
     loss = torch.zeros((), dtype=torch.float64)
     counts = torch.zeros(3, dtype=torch.int64)  # floats cannot count far: bf16 stops at 256
@@ -114,7 +106,7 @@ def _score(
             hidden, counted = body(inputs.to(world.device)), targets != IGNORED
             if not counted.all():
                 hidden, targets = hidden[counted.to(world.device)], targets[counted]
-            spelt = 0 if byte_lengths is None else int(byte_lengths[targets.numpy()].sum())
+            spelt = 0 if sizes is None else int(sizes[targets.numpy()].sum())
             losses, hits = score_tokens(head, hidden, targets.to(world.device))
             loss += losses.cpu().double().sum()
             counts += torch.tensor([len(hits), int(hits.sum()), spelt])

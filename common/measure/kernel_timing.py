@@ -19,6 +19,7 @@ from ..model import MultiHeadAttention
 from ..precision import Hardware, Precision, choose_precision, detect_hardware
 from ..support.errors import UserError
 from ..support.storage import cache_folder, write_text
+from .timing import in_turns
 
 MARGIN = 1.25  # torch's own choice stands, unless the other is clearly faster
 # Other programs distort a timing, and we do not always see them. So none is kept for good.
@@ -69,23 +70,16 @@ def _attention_gain() -> float:
     on = Speedups(fused_attention=True)
     apply_speedups(fused, on, choose_precision(detect_hardware("cpu"), "bf16"))
     qkv = _random(3, 1, 8, 1024, 64).bfloat16().requires_grad_()
-    with torch.enable_grad():
-        return _gain(
-            lambda: plain.attend(*qkv).sum().backward(),
-            lambda: fused.attend(*qkv).sum().backward(),
-            turns=4,
-        )
+    return _gain(
+        lambda: plain.attend(*qkv).sum().backward(), lambda: fused.attend(*qkv).sum().backward()
+    )
 
 
-def _gain(without: Callable[[], object], with_it: Callable[[], object], turns: int = 15) -> float:
+@torch.enable_grad()
+def _gain(without: Callable, with_it: Callable) -> float:
     """The best of several turns each, as noise only ever adds time."""
-    best = [float("inf")] * 2
-    for _ in range(turns):
-        for side, work in enumerate((without, with_it)):
-            start = time.perf_counter()
-            work()
-            best[side] = min(best[side], time.perf_counter() - start)
-    return best[0] / best[1]
+    turns = in_turns(without, with_it, torch.device("cpu"), seconds=0.3)
+    return min(old for old, _ in turns) / min(new for _, new in turns)
 
 
 def _random(*shape: int) -> torch.Tensor:

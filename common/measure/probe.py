@@ -1,11 +1,15 @@
-"""Measure what a matmul really does: how many bits it keeps, how far off and how fast it is."""
+"""Measure what a device's kernels really do: the bits that they keep, their errors, their speed."""
+
+from contextlib import suppress
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..loss import Matmul
 from ..precision import Precision
 from ..support.errors import UserError, first_line
+from .audit import Audit
 from .timing import now
 
 MANTISSA_BITS = {"fp32": 23, "tf32": 10, "fp16": 10, "bf16": 7, "fp8": 3}
@@ -56,13 +60,9 @@ def matmul_rate(
 ) -> float:
     """FLOPs a second: the best of repeated square matmuls, as large as the time allows."""
     size, best, deadline = 256, 0.0, now(device) + seconds
-    generator = torch.Generator().manual_seed(0)
+    tile = torch.randn(size, size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     while True:
-        a = (
-            torch.randn(256, 256, generator=generator)
-            .to(device, dtype)
-            .repeat(size // 256, size // 256)
-        )
+        a = tile.repeat(size // 256, size // 256)
         for _ in range(2):  # the first call at a size also builds its kernel
             start = now(device)
             matmul(a, a.T)
@@ -135,3 +135,27 @@ def check_loss_scaler(precision: Precision, device: torch.device, fused_optimize
         f"fp16 needs loss scaling, which failed a trial on {precision.hardware.name} ({fault}). "
         "Use --precision bf16 or fp32."
     )
+
+
+def fuses_attention(
+    precision: Precision, device: torch.device | None, head_dim: int, dropout: float
+) -> bool:
+    """In both directions. Where torch has no kernel, the same call silently stores all the scores.
+    With no device, the answer is what torch's sources say of that kind."""
+    hardware = precision.hardware
+    if dropout and hardware.backend not in ("nvidia", "rocm"):
+        return False  # see fused_attend
+    if device is None:
+        if hardware.backend == "nvidia":
+            return not (precision.dtype == torch.bfloat16 and precision.emulated)
+        return hardware.backend != "mps" or torch.__version__ >= "2.16"
+    q, k, v = (torch.ones(1, 2, 64, head_dim).to(device).requires_grad_() for _ in range(3))
+    with suppress(RuntimeError), torch.enable_grad(), Audit() as audit:
+        with precision.autocast():
+            context = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
+        audit.phase = "backward"
+        context.sum().backward()
+        operators = [(phase, operator) for phase, operator, _ in audit.flops]
+        fused = all("scaled_dot_product" in name and "math" not in name for _, name in operators)
+        return fused and {phase for phase, _ in operators} == {"forward", "backward"}
+    return False

@@ -4,7 +4,6 @@ Each asks how likely a model finds some endings of a context. Only the endings g
 output layer, and the endings of one context share its keys and values.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -18,7 +17,7 @@ from ..model import GPTModel, KVCache
 from ..precision import Precision
 from ..text.task_files import read_questions
 from ..text.tokenizer import Tokenizer
-from .evaluate import evaluating, my_share, score_tokens, two_halves
+from .evaluate import Score, evaluating, my_share, score_tokens, two_halves
 
 BATCH_TOKENS = {"cpu": 1024, "other": 16_384}
 
@@ -50,7 +49,6 @@ def load_task(name: str, file: str | None, tokenizer: Tokenizer, limit: int | No
     return Task(name, examples)
 
 
-@torch.no_grad()
 def score_task(
     model: GPTModel,
     task: Task,
@@ -61,40 +59,27 @@ def score_task(
     between_batches: Callable[[], None] = lambda: None,
 ) -> dict:
     """All ranks call this, and share the examples."""
-    budget = BATCH_TOKENS["cpu" if world.device.type == "cpu" else "other"]
-    batches = list(_batches(task.examples, window, budget))
     counts, loss = torch.zeros(3, dtype=torch.int64), torch.zeros((), dtype=torch.float64)
-    halves = two_halves(model)
-    with evaluating(model), precision.autocast():
-        for batch in my_share(batches, world, show_bar, between_batches):
-            losses, greedy = _score_endings(model, halves, batch, window, world.device)
-            for example, each, hits in zip(batch, losses, greedy, strict=True):
-                per_character = each / torch.tensor(example.characters)
-                right = hits[0] if task.name == "lambada" else each.argmin() == example.label
-                counts += torch.tensor(
-                    [1, int(right), int(per_character.argmin() == example.label)]
-                )
-                loss += each[example.label]
+    scored = _scored(model, task.examples, window, precision, world, show_bar, between_batches)
+    for example, losses, greedy in scored:
+        right = greedy[0] if task.name == "lambada" else losses.argmin() == example.label
+        right_by_length = (losses / torch.tensor(example.characters)).argmin() == example.label
+        counts += torch.tensor([1, int(right), int(right_by_length)])
+        loss += losses[example.label]
     examples, correct, correct_norm = world.sum(counts).tolist()
     result = {"examples": examples, "correct": correct, "accuracy": correct / examples}
     if task.name == "hellaswag":
         return result | {"correct_norm": correct_norm, "accuracy_norm": correct_norm / examples}
-    per_word = world.sum(loss).item() / examples
-    return result | {"perplexity": math.exp(per_word) if per_word < 700 else math.inf}
+    per_word = Score(world.sum(loss).item() / examples, examples, correct)
+    return result | {"perplexity": per_word.perplexity}
 
 
-@torch.no_grad()
 def likeliest_endings(
     model: GPTModel, examples: list[Example], precision: Precision, world: World
 ) -> list[int]:
     """For each example, the number of the ending whose tokens are likeliest together."""
-    budget = BATCH_TOKENS["cpu" if world.device.type == "cpu" else "other"]
-    window, halves = model.cfg.context_length, two_halves(model)
-    best: dict[int, int] = {}
-    with evaluating(model), precision.autocast():
-        for batch in my_share(list(_batches(examples, window, budget)), world, True, lambda: None):
-            losses, _ = _score_endings(model, halves, batch, window, world.device)
-            best |= {id(e): int(each.argmin()) for e, each in zip(batch, losses, strict=True)}
+    scored = _scored(model, examples, model.cfg.context_length, precision, world)
+    best = {id(example): int(losses.argmin()) for example, losses, _ in scored}
     return [best[id(example)] for example in examples]
 
 
@@ -130,10 +115,27 @@ def _batches(examples: list[Example], window: int, budget: int) -> Iterator[list
         yield batch
 
 
+@torch.no_grad()
+def _scored(
+    model: GPTModel,
+    examples: list[Example],
+    window: int,
+    precision: Precision,
+    world: World,
+    show_bar: bool = True,
+    between_batches: Callable[[], None] = lambda: None,
+) -> Iterator[tuple[Example, Tensor, Tensor]]:
+    """This rank's examples, with each ending's summed loss, and whether it is the greedy one."""
+    budget = BATCH_TOKENS["cpu" if world.device.type == "cpu" else "other"]
+    batches, halves = list(_batches(examples, window, budget)), two_halves(model)
+    with evaluating(model), precision.autocast():
+        for batch in my_share(batches, world, show_bar, between_batches):
+            yield from _score_endings(model, halves, batch, window, world.device)
+
+
 def _score_endings(
     model: GPTModel, halves: tuple, batch: list[Example], window: int, device: torch.device
-) -> tuple[list[Tensor], list[Tensor]]:
-    """For each example: each ending's summed loss, and whether each token was the likeliest."""
+) -> Iterator[tuple[Example, Tensor, Tensor]]:
     body, head = halves
     shared = 0 if body is model else _shared(batch[0], window)  # an edited model gets no cache
     choices = [len(example.endings) for example in batch]
@@ -155,10 +157,6 @@ def _score_endings(
     hidden = body(tokens[:, :-1].to(device), caches)  # for an edited model, its logits
     targets = tokens[row, column + 1].to(device)
     losses, hits = score_tokens(head, hidden[row.to(device), column.to(device)], targets)
-    summed = torch.zeros(len(rows), dtype=torch.float64).index_add_(
-        0, row, losses.cpu().double()[:, 0]
-    )
-    misses = torch.zeros(len(rows), dtype=torch.int64).index_add_(
-        0, row, (~hits.cpu()[:, 0]).long()
-    )
-    return list(summed.split(choices)), list((misses == 0).split(choices))
+    by_token = torch.cat([losses, ~hits], dim=1).cpu().double()  # (tokens, 2)
+    summed, misses = by_token.new_zeros(len(rows), 2).index_add_(0, row, by_token).T
+    return zip(batch, summed.split(choices), (misses == 0).split(choices), strict=True)

@@ -8,8 +8,8 @@ from ..config import ModelConfig, Speedups
 from ..distributed import World
 from ..flags.options import LOOPS, Options, flag
 from ..kernels.onednn import onednn_available
-from ..measure.attention import fuses_attention
 from ..measure.kernel_timing import MARGIN, timed_gains
+from ..measure.probe import fuses_attention
 from ..precision import Precision
 from ..support.allocator import has_glibc, return_freed_memory, reuse_freed_memory
 from ..support.errors import UserError, first_line

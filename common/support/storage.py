@@ -20,10 +20,8 @@ def cache_root() -> Path:
 
 def cache_folder(name: str) -> Path:
     folder = cache_root() / name
-    try:
+    with _writing_to_the_cache(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise _cache_not_writable(folder, error) from None
     return folder
 
 
@@ -33,21 +31,21 @@ def cache_lock(path: Path) -> Iterator[None]:
     from filelock import FileLock
 
     lock = FileLock(path.with_name(f"{path.name[:2]}.lock"))  # shared, so that they stay few
-    try:
-        lock.acquire()
-    except OSError as error:
-        raise _cache_not_writable(path.parent, error) from None
+    with _writing_to_the_cache(path.parent):
+        held = lock.acquire()
+    with held:
+        yield
+
+
+@contextmanager
+def _writing_to_the_cache(folder: Path) -> Iterator[None]:
     try:
         yield
-    finally:
-        lock.release()
-
-
-def _cache_not_writable(folder: Path, error: OSError) -> UserError:
-    return UserError(
-        f"Cannot write to the cache folder {folder}: {error.strerror}. "
-        "Set GPTSPEED_CACHE to a folder that you can write to."
-    )
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to the cache folder {folder}: {error.strerror}. "
+            "Set GPTSPEED_CACHE to a folder that you can write to."
+        ) from None
 
 
 @contextmanager
