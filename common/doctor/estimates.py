@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from math import fsum
 from statistics import fmean, mode
 
 import torch
@@ -30,22 +31,21 @@ NO_DROPOUT = "Pass dropout_p=0.0 to attention."
 
 
 def find_limit(seen: Evidence, step: Seconds) -> dict:
-    """Sorts a step's time into matmuls, other large operators, data and what is left: overhead."""
+    """Sorts a step's time into its FLOPs at a large matmul's rate, the rest of the large operators'
+    time, data, and what is left: overhead."""
     total, matmuls = training_seconds(step), seen.matmuls()
+    flops, best = sum(op.flops for op in matmuls), max(op.flops / op.seconds for op in matmuls)
+    dtype = matmuls[0].dtype if matmuls[0].dtype.itemsize > 1 else torch.bfloat16
+    is_native = seen.is_native(dtype)
+    rate = max(best, matmul_rate(torch.mm, seen.device, dtype if is_native else torch.float32))
     kernels = [op for op in seen.operators if op.bytes_moved and op.phase != "data"]
     launch = sorted(op.seconds for op in kernels)[len(kernels) // 10]  # that of the smallest ones
-    compute = sum(max(op.seconds - launch, 0) for op in matmuls if op.flops > 2e6)
-    large = [op for op in kernels if not op.flops and op.bytes_moved > 1e5]
-    memory = min(sum(op.seconds - launch for op in large), total - step["data"] - compute)
-    parts = {"compute": compute, "memory traffic": memory, "data": step["data"]}
+    large = sum(op.seconds - launch for op in kernels if op.bytes_moved > 1e5)
+    parts = {"compute": flops / (rate if is_native else best), "data": step["data"]}
+    parts["memory traffic"] = min(large, total - step["data"]) - parts["compute"]
     parts["overhead"] = total - sum(parts.values())
-    dtype = matmuls[0].dtype if matmuls[0].dtype.itemsize > 1 else torch.bfloat16
-    rate = matmul_rate(torch.mm, seen.device, dtype if seen.is_native(dtype) else torch.float32)
-    return {
-        "limit": max(parts, key=lambda part: parts[part]),
-        "flops_per_second": sum(op.flops for op in matmuls) / total,
-        "matmul_flops_per_second": max(rate, *(op.flops / op.seconds for op in matmuls)),
-    }
+    limit = max(parts, key=lambda part: parts[part])
+    return {"limit": limit, "flops_per_second": flops / total, "matmul_flops_per_second": rate}
 
 
 def slow_phases(timings: Timings) -> Iterator[tuple[Finding, Ratio]]:
@@ -71,7 +71,7 @@ def gain_of_saving(base: float, saved: list[float]) -> Ratio:
 
 
 def replayed(seen: Evidence, findings: list[Finding], base: float) -> dict[str, Ratio]:
-    saved = defaultdict(list)  # by kind: for each line, the seconds that each pair of turns saved
+    saved: dict[str, list] = defaultdict(list)  # for each line, the seconds saved in each turn
     for kind, _, _, fix, _, forms, calls in findings:
         if forms and fix and (kind == "waits" or not seen.is_compiled):  # it has other kernels
             with suppress(torch.OutOfMemoryError):  # the script's own tensors are still there
@@ -79,7 +79,7 @@ def replayed(seen: Evidence, findings: list[Finding], base: float) -> dict[str, 
                     old, new = (partial(with_backward, form) for form in forms())
                 turns = in_turns(old, new, seen.device, SECONDS)
                 saved[kind].append([calls * (before - after) for before, after in turns])
-    sums = {kind: list(map(sum, zip(*lines, strict=False))) for kind, lines in saved.items()}
+    sums = {kind: list(map(fsum, zip(*lines, strict=False))) for kind, lines in saved.items()}
     return {kind: gain_of_saving(base, seconds) for kind, seconds in sums.items()}
 
 

@@ -101,9 +101,12 @@ def why_stuck(visit: Visit) -> str:
     sys.setswitchinterval(1.0)  # so that the script stands still
     stack = current_stack(sys._current_frames()[threading.main_thread().ident or 0])
     sys.setswitchinterval(usual)
-    doing = f"trying {visit.trying}" if visit.trying else f"at {stack.own(stack.compiled_depth)}"
-    missed = "The doctor did not finish" if visit.steps.count else "No optimizer step came"
-    return f"{missed} within {visit.seconds:g} seconds: the script was {doing}. Raise --seconds."
+    where = f"at {stack.own(stack.compiled_depth)}"
+    if visit.steps.count:
+        cause = f"Time ran out {f'while trying {visit.trying}' if visit.trying else where}."
+    else:
+        cause = f"No optimizer step came within {visit.seconds:g} seconds; the script was {where}."
+    return f"{cause} Raise --seconds to learn more."
 
 
 def own_traceback(error: Exception) -> str:

@@ -55,8 +55,6 @@ def as_json(visit: Visit) -> dict:
     for finding, gain in slow_phases(timings) if len(timings.plain) > 1 else ():
         findings.append(finding)
         gains[finding.kind] = gain
-    if len(before := timings.plain[: len(timings.by_remedy["allocator"])]) > 1:
-        gains["allocator"] = timings.gain("allocator", before)
     gains = dict(sorted(gains.items(), key=lambda pair: -pair[1].gain))
     total = sum((seconds := timings.mean_step() if timings.plain else {}).values())
     shares = {phase: seconds.get(phase, 0.0) / (total or 1) for phase in PHASES}

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch._dynamo.convert_frame import FRAME_COMPILE_COUNTER
 
-from ..measure.ratio import Ratio
+from ..measure.ratio import Ratio, paired_ratio
 from ..support.allocator import has_glibc, keep_freed_memory
 from ..support.errors import first_line
 from .costs import find_costs
@@ -27,7 +27,7 @@ from .switches import ALLOCATOR, SWITCHED, is_alone, suggestions
 from .trace import Trace, leave_uncompiled
 from .watching import Settings
 
-PLAIN_STEPS, FEWEST_PAIRS, MOST_PAIRS = 8, 4, 8
+PLAIN_STEPS, FEWEST_PAIRS, MOST_PAIRS = 7, 4, 8
 COMPILE_SECONDS = 40  # compiling is tried only if so much time is left
 
 
@@ -74,33 +74,17 @@ class Visit:
 
     def _examine(self) -> Generator[None, None, None]:
         """Each `yield` lets the script take one step."""
-        self.timings = timings = Timings()
+        self.timings = Timings()
         self.findings: list[Finding] = []
         self.gains: dict[str, Ratio] = {}  # of a training step, from each kind of remedy alone
         self.limit: dict = {}
         yield from self._trace()
         self._allow_compiling()
         yield from self._time()
-        start, start_of_system = time.monotonic(), os.times().system
-        while (done := len(timings.plain)) < PLAIN_STEPS and self._has_time(1 if done < 3 else 30):
-            yield from self._time()
-        # Freed memory goes back to Linux, which spends system time on handing it out again.
-        system_share = (os.times().system - start_of_system) / (time.monotonic() - start + 0.1)
-        is_wasteful = self._agreed(system_share) > 0.03 and has_glibc()
-        if is_wasteful and self.steps.device.type == "cpu" and self._has_time(3):
-            # A heap that has grown stays so, and the allocator's noise would drown the other gains.
-            # So this remedy stays on, and its pairs are steps before and after.
-            self.undo.callback(keep_freed_memory, False)
-            keep_freed_memory(True)
-            for _ in range(3 if self._has_time(30) else 1):
-                yield from self._time("the heap grows")
-            timings.baseline = timings.by_remedy["allocator"]
-            self.findings.append(ALLOCATOR)
+        yield from self._time_the_allocator()
         for kind in SWITCHED:
             if any(finding.kind == kind and finding.switch for finding in self.findings):
                 yield from self._time_in_pairs(kind)
-        while len(timings.baseline) < len(timings.plain) and self._has_time(1):
-            yield from self._time()
         self.estimate()
 
     def _trace(self) -> Iterator[None]:
@@ -135,6 +119,38 @@ class Visit:
                 yield  # again, if the step compiled something
         self.trying = ""
         self.timings.add(self.steps.last, remedy)
+
+    def _time_several(self) -> Generator[None, None, list[float]]:
+        """Returns each step's processor time, as a multiple of its part outside the system."""
+        factors: list[float] = []
+        while len(factors) < PLAIN_STEPS and self._has_time(1 if len(factors) < 3 else 30):
+            start = os.times()
+            yield from self._time()
+            end = os.times()
+            factors.append(1 + (end.system - start.system) / (end.user - start.user + 0.01))
+        return factors
+
+    def _time_the_allocator(self) -> Iterator[None]:
+        """Freed memory goes back to Linux, which spends system time on handing it out again.
+
+        A heap that has grown stays so. So this remedy stays on, and its pairs are before and after.
+        """
+        before, timings = (yield from self._time_several()), self.timings
+        is_wasteful = self._agreed(median(before or [1])) > 1.03 and has_glibc()
+        if not (is_wasteful and self.steps.device.type == "cpu" and self._has_time(3)):
+            return
+        self.undo.callback(keep_freed_memory, False)
+        keep_freed_memory(True)
+        for _ in range(3 if self._has_time(30) else 1):
+            yield from self._time("the heap grows")
+        timings.baseline = timings.by_remedy["allocator"]
+        after = yield from self._time_several()
+        if (pairs := min(len(before), len(after))) > 1:
+            # A machine's drift blurs the first of these, and a short step the second.
+            by_clock = timings.gain("allocator", timings.plain[-pairs:])
+            by_system_time = paired_ratio(before[-pairs:], after[-pairs:])
+            self.gains["allocator"] = min(by_clock, by_system_time, key=lambda r: r.high / r.low)
+            self.findings.append(ALLOCATOR)
 
     def _time_in_pairs(self, kind: str) -> Iterator[None]:
         if not self._has_time(4, COMPILE_SECONDS if kind == "compile" else 0):

@@ -87,7 +87,7 @@ def _is_a_known_layer(value: Any) -> bool:
 
 def class_members(kind: type) -> dict[str, Any]:
     """Its own and its bases', by their names in the table, such as "GELU.forward"."""
-    found = {}
+    found: dict[str, Any] = {}
     for base in kind.__mro__:
         if not is_library_code(base):  # outside the lesson, only the book's classes can be stock
             owner = base.__name__ if base.__module__ in LESSON_MODULES else f"book {base.__name__}"

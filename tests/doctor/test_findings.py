@@ -3,6 +3,7 @@
 import re
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from common.doctor import estimates
 from common.doctor.front import doctor
 from common.doctor.report import HEADINGS, best_together
 from common.measure.ratio import Ratio
-from helpers import ROOT
+from helpers import CPU, ROOT
 from patients import FAULTS, SCALED, autocast, lines_of, marked_lines, remedies, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(is not available|script_method)")
@@ -174,6 +175,18 @@ def test_slow_data_is_named_at_the_line_that_takes_the_time(diagnose, top, batch
     assert lines_of(report, "slow_data") == [("slow_data", *marked_lines())]
     assert report["limit"] == "data" and report["remedies"][0]["name"] == "slow_data"
     assert sum(report["shares"].values()) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("speed", "limit"), [(1e12, "memory traffic"), (3e9, "compute")])
+def test_a_matmul_counts_as_compute_only_for_as_long_as_its_flops_take(monkeypatch, speed, limit):
+    """A step of 1 s has one matmul of 2 GFLOPs, which takes 0.9 s."""
+    monkeypatch.setattr(estimates, "matmul_rate", lambda *args: speed)
+    small = SimpleNamespace(flops=0, bytes_moved=4, seconds=1e-5, phase="forward")
+    matmul = SimpleNamespace(flops=2e9, bytes_moved=2e8, seconds=0.9, phase="forward")
+    matmul.dtype = torch.float32
+    seen = SimpleNamespace(operators=[small, matmul], matmuls=lambda: [matmul], device=CPU)
+    seen.is_native = lambda dtype: True
+    assert estimates.find_limit(seen, {"forward": 1, "data": 0, "evaluation": 0})["limit"] == limit
 
 
 def test_slow_evaluation_is_named_at_its_call(diagnose):
