@@ -27,12 +27,7 @@ from .peer import Job
 OURS = "gptspeed 01"
 PEER_BATCHES = 100  # of random tokens, which a peer goes through again and again
 BOOKS_BEST = "book, pure bf16, compiled"
-GROUPS = (
-    "as shipped",
-    "tuned",
-    "tuned, with our allocator",
-    "eager, with our allocator and oneDNN",
-)
+GROUPS = "as shipped", "tuned", "tuned, with our allocator", "eager, with our allocator and oneDNN"
 
 
 def require_peers(*others: str) -> None:
@@ -133,38 +128,31 @@ def compare(
     for group, fastest in against.items():
         gains = f"{gain_text(fastest)} the speed, in {fastest['memory']:.2f}x the memory"
         lines.append(f"Against the fastest peer {group} ({fastest['peer']}): {gains}")
-    result = {"preset": preset, "batch_size": batch, "dropout": dropout}
-    result |= {"precision": precision.name, "timings": {OURS: ours.timings.as_json()} | timings}
-    result |= {"failures": failures, "peers": peers, "against": against}
-    result |= flop_rates(ours.timings, flops_per_token(cfg, cfg.context_length), matmuls, precision)
-    lines += describe_flop_rates(result)
+    flop_rates, about_them = _flop_rates(ours.timings, cfg, matmuls, precision)
     unresolved = [name for name in peers if not peers[name]["resolved"]]
-    lines += unresolved_note(unresolved, seconds, args.rounds)
-    result["report"] = "\n".join([outcome_table(title, "tokens", peers), *lines])
-    print(result["report"], flush=True)
-    return result
+    lines += about_them + unresolved_note(unresolved, seconds, args.rounds)
+    print(report := "\n".join([outcome_table(title, "tokens", peers), *lines]), flush=True)
+    result = {"preset": preset, "batch_size": batch, "dropout": dropout, **flop_rates}
+    result |= {"precision": precision.name, "timings": {OURS: ours.timings.as_json()} | timings}
+    return result | {"failures": failures, "peers": peers, "against": against, "report": report}
 
 
-def flop_rates(ours: Timings, flops: int, matmuls: dict[str, Call], precision: Precision) -> dict:
-    """01's FLOPs a second, given those of a token, beside the limits."""
+def _flop_rates(
+    ours: Timings, cfg: ModelConfig, matmuls: dict[str, Call], precision: Precision
+) -> tuple[dict, list[str]]:
+    """01's FLOPs a second beside the limits: as figures, and as sentences."""
+    flops = flops_per_token(cfg, cfg.context_length)
     rates = Timings([[flops * speed] for speed in ours.medians])
     limits = {library: matmul.timings.median for library, matmul in matmuls.items()}
-    return {
-        "flops_per_token": flops,
-        "model_flops_per_second": rates.median,
-        "peak_flops_per_second": known_peak(precision) or max(limits.values()),
-        "matmul_flops_per_second": limits,
-        "share_of_matmul_rate": {name: outcome(rates, m.timings) for name, m in matmuls.items()},
-    }
-
-
-def describe_flop_rates(result: dict) -> list[str]:
-    rate, peak = result["model_flops_per_second"], result["peak_flops_per_second"]
-    whose = "the card's peak if it is known, else the fastest matmul's rate"
-    lines = [f"01's MFU is {rate / peak:.0%} of {peak / 1e12:.3g} TFLOP/s: {whose}."]
-    for library, share in result["share_of_matmul_rate"].items():
+    shares = {library: outcome(rates, matmul.timings) for library, matmul in matmuls.items()}
+    peak = known_peak(precision) or max(limits.values())
+    whose = "the card's peak" if known_peak(precision) else "the fastest matmul's rate"
+    lines = [f"01's MFU is {rates.median / peak:.0%} of {whose}, {peak / 1e12:.3g} TFLOP/s."]
+    for library, share in shares.items():
         lines.append(f"01's FLOP rate is {gain_text(share)} that of {library}'s large matmul.")
-    return lines
+    figures: dict = {"flops_per_token": flops, "model_flops_per_second": rates.median}
+    figures |= {"peak_flops_per_second": peak, "matmul_flops_per_second": limits}
+    return figures | {"share_of_matmul_rate": shares}, lines
 
 
 def stand_in_tokenizer(size: int = 50257) -> str:

@@ -19,32 +19,33 @@ ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 TORCH_BUILDS = "https://download.pytorch.org/whl/"
-PIP_ADVICE = "Check the network and the free disk space, then run this again."
 
 
 def install(name: str, *options: str) -> None:
     """Install one requirements file, unless this very version of it is installed."""
     torch_stamp = VENV / "torch.installed"  # another build of torch needs other packages
     request = b"".join(file.read_bytes() for file in (ROOT / name, torch_stamp) if file.exists())
-    if problem := pip_install(name, request, "-r", str(ROOT / name), *options):
-        sys.exit(
-            f"{problem}\nerror: pip could not install the packages (see above). {PIP_ADVICE} "
-            "If pip finds no torch, this Python is too new for it: use the one before."
-        )
+    pip_install(name, request, "-r", str(ROOT / name), *options)
 
 
-def pip_install(name: str, request: bytes, *words: str) -> str:
-    """Returns what pip said if it failed. A file in .venv remembers each request that succeeded."""
+def pip_install(name: str, request: bytes, *words: str, if_it_fails: str = "") -> None:
+    """A file in .venv remembers each request that succeeded. A failure ends the program, unless
+    there is a warning to give in its place."""
     pins, stamp = ROOT / "constraints.txt", VENV / f"{name}.installed"
     wanted = hashlib.sha256(request + pins.read_bytes()).hexdigest()
     if stamp.exists() and stamp.read_text(encoding="ascii") == wanted:
-        return ""
+        return
     print(f"Installing {name} into {VENV}. This happens once.", file=sys.stderr, flush=True)
     status, output = run_quietly([str(PYTHON), "-m", "pip", "install", "-c", str(pins), *words])
-    if status:
-        return output or "pip failed."
-    stamp.write_text(wanted, encoding="ascii")
-    return ""
+    if not status:
+        stamp.write_text(wanted, encoding="ascii")
+    elif if_it_fails:
+        warn(if_it_fails)
+    else:
+        sys.exit(
+            f"{output}\nerror: pip could not install {name}. Check the network and the free disk "
+            "space, then run this again. If pip finds no torch, use the Python before this one."
+        )
 
 
 def install_torch() -> None:
@@ -54,13 +55,10 @@ def install_torch() -> None:
         return  # requirements.txt brings it
     if build == "cpu" and (VENV / "requirements.txt.installed").exists():
         return  # every build runs on a CPU, and a card that is out of sight today may come back
-    index = ["--index-url", TORCH_BUILDS + build, "--retries", "1", "--timeout", "20"]
-    alone = ["--no-deps", "--force-reinstall", "torch"]
-    problem = pip_install("torch", build.encode(), *index, *alone)
-    if problem and build != "cpu":
-        sys.exit(f"{problem}\nerror: pip could not install torch's {build} build. {PIP_ADVICE}")
-    if problem:
-        warn("torch's small CPU build cannot be fetched, so this takes PyPI's: several GB.")
+    words = ["--index-url", TORCH_BUILDS + build, "--retries", "1", "--timeout", "20"]
+    words += ["--no-deps", "--force-reinstall", "torch"]
+    warning = "torch's small CPU build cannot be fetched, so this takes PyPI's: several GB."
+    pip_install("torch", build.encode(), *words, if_it_fails=warning if build == "cpu" else "")
 
 
 def torch_build() -> str:
@@ -149,10 +147,7 @@ def make_venv() -> None:
     for stamp in VENV.glob("*.installed"):
         stamp.unlink()
     if subprocess.call([sys.executable, "-m", "venv", str(VENV)]):
-        sys.exit(
-            f"error: could not create {VENV}. Delete it if it exists. On Debian or Ubuntu, "
-            "install python3-venv."
-        )
+        sys.exit(f"error: cannot create {VENV}. Delete it. Debian and Ubuntu need python3-venv.")
 
 
 def main() -> None:
@@ -163,17 +158,14 @@ def main() -> None:
     if action not in ("train", "smoke", "test"):
         sys.exit(f"error: say train, smoke or test.\n\n{__doc__}")
     if sys.version_info < (3, 10):  # noqa: UP036 (any Python may be the one that starts this)
-        sys.exit(
-            f"error: gptspeed needs Python 3.10 or newer, and this is {sys.version.split()[0]}."
-        )
+        sys.exit(f"error: gptspeed needs Python 3.10 or newer, not {platform.python_version()}.")
     make_venv()
     install_torch()
     install("requirements.txt")
     if action == "train":
         command = [str(PYTHON), str(ROOT / "ch05_training_speed" / "01_opt_single_gpu.py"), *words]
     elif action == "smoke":
-        if problem := pip_install("pytest", b"", "pytest>=8"):
-            sys.exit(f"{problem}\nerror: pip could not install pytest. {PIP_ADVICE}")
+        pip_install("pytest", b"", "pytest>=8")
         os.chdir(ROOT)
         command = [str(PYTHON), "-m", "pytest", "-q", "-rfE", "tests/test_smoke.py", *words]
     else:

@@ -5,7 +5,15 @@ from argparse import ArgumentParser
 from importlib import import_module
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+if __name__ == "__main__":  # A clone has gptspeed/ beside this folder, and an install around it.
+    sys.path.insert(0, next(str(p) for p in Path(__file__).parents if (p / "gptspeed").is_dir()))
+
+from gptspeed.common import __version__
+from gptspeed.common.commands.launcher import ROOT, launch
+from gptspeed.common.flags.arguments import whole
+from gptspeed.common.flags.parser import build_parser
+from gptspeed.common.support.errors import UserError, clear_errors
+
 COMMANDS = {
     "orig": ("ch05_training_speed/00_orig.py", "train by the book's recipe"),
     "train": ("ch05_training_speed/01_opt_single_gpu.py", "train with every optimisation"),
@@ -24,17 +32,10 @@ COMMANDS = {
     "convert": ("scripts/convert.py", "export to Hugging Face, GGUF, PEFT or the book's model"),
     "plot": ("scripts/plot_runs.py", "compare the curves and results of runs"),
 }
-RANK_FLAGS = ("-n", "--nproc-per-node", "--nproc")
 
 
 def main() -> None:
     name, *words = sys.argv[1:] or ["--help"]
-    if name == "run-file":  # how a rank or a benchmark starts one of our files in a new process
-        run_file(Path(words[0]), words[1:])
-        return
-    from gptspeed.common import __version__
-    from gptspeed.common.support.errors import UserError, clear_errors
-
     with clear_errors():
         if name in ("-h", "--help"):
             lines = [f"  {command:<16} {text}" for command, (_, text) in COMMANDS.items()]
@@ -42,52 +43,36 @@ def main() -> None:
             print("\ngptspeed COMMAND --help lists its options. --version shows the version.")
         elif name == "--version":
             print(f"gptspeed {__version__}")
-        elif name not in COMMANDS:
-            raise UserError(f"Unknown command {name!r}. Choose from: {', '.join(COMMANDS)}.")
+        elif name == "run-file":  # how a rank or a benchmark starts one of our files
+            run_file(Path(words[0]), words[1:])
+        elif name in ("ddp", "fsdp"):
+            launch_ranks(name, words)
+        elif name in COMMANDS:
+            if name in ("orig", "train"):  # Parse here too, so that --help need not wait for torch.
+                build_parser(name, f"gptspeed {name}").parse_args(words)
+            run_file(ROOT / COMMANDS[name][0], words)
         else:
-            start(name, words)
-
-
-def start(name: str, words: list[str]) -> None:
-    from gptspeed.common.flags.arguments import whole
-    from gptspeed.common.flags.parser import DESCRIPTIONS, build_parser
-
-    script = ROOT / COMMANDS[name][0]
-    if name in DESCRIPTIONS:  # parse here too, so that --help need not wait for torch
-        parser = build_parser(name, f"gptspeed {name}")
-        if name in ("ddp", "fsdp"):
-            text = "processes (default: one for each GPU, or 2 on a CPU)"
-            parser.add_argument(*RANK_FLAGS, type=whole(1), help=text)
-        args = parser.parse_args(words)
-        if name in ("ddp", "fsdp"):
-            launch_ranks(script, args.nproc_per_node, args.device, words)
-            return
-    run_file(script, words)
+            raise UserError(f"Unknown command {name!r}. Choose from: {', '.join(COMMANDS)}.")
 
 
 def run_file(script: Path, words: list[str]) -> None:
-    from gptspeed.common.support.errors import clear_errors
-
     sys.argv = [str(script), *words]
-    with clear_errors():
-        parts = script.resolve().relative_to(ROOT).with_suffix("").parts
-        import_module(".".join(("gptspeed", *parts))).main()
+    parts = script.resolve().relative_to(ROOT).with_suffix("").parts
+    import_module(".".join(("gptspeed", *parts))).main()
 
 
-def launch_ranks(script: Path, count: int | None, device_request: str, words: list[str]) -> None:
+def launch_ranks(name: str, words: list[str]) -> None:
+    whole_line, own = build_parser(name, f"gptspeed {name}"), ArgumentParser(allow_abbrev=False)
+    for parser in (whole_line, own):
+        text = "processes (default: one for each GPU, or 2 on a CPU)"
+        parser.add_argument("-n", "--nproc-per-node", "--nproc", type=whole(1), help=text)
+    args, for_the_script = whole_line.parse_args(words), own.parse_known_args(words)[1]
     import torch
 
-    from gptspeed.common.commands.launcher import launch
-
-    stripper = ArgumentParser(add_help=False, allow_abbrev=False)
-    stripper.add_argument(*RANK_FLAGS)
-    _, words = stripper.parse_known_args(words)
-    on_cpu = device_request == "cpu" or not torch.accelerator.is_available()
-    count = count or (2 if on_cpu else torch.accelerator.device_count())
-    if status := launch(count, [__file__, "run-file", str(script), *words]):
-        sys.exit(status)
+    on_cpu = args.device == "cpu" or not torch.accelerator.is_available()
+    count = args.nproc_per_node or (2 if on_cpu else torch.accelerator.device_count())
+    sys.exit(launch(count, [__file__, "run-file", str(ROOT / COMMANDS[name][0]), *for_the_script]))
 
 
 if __name__ == "__main__":
-    sys.path.insert(0, str(ROOT if (ROOT / "gptspeed").is_dir() else ROOT.parent))
     main()

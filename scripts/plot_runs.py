@@ -17,12 +17,8 @@ def main() -> None:
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="run folders")
     add = parser.add_argument_group("chart").add_argument
     add("--x", choices=AXIS_LABELS, default="tokens", help="the horizontal axis")
-    add(
-        "--y",
-        choices=("loss", "bits"),
-        default="loss",
-        help="the loss for each token, or bits a byte, which also compares across tokenizers",
-    )
+    units = "the loss for each token, or bits a byte, which also compares across tokenizers"
+    add("--y", choices=("loss", "bits"), default="loss", help=units)
     add("--out", type=Path, default="runs.png", help="a .png, .svg or .pdf file")
     add("--overwrite", action="store_true", help="replace that file")
     args = parser.parse_args()

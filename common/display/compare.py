@@ -15,24 +15,16 @@ from ..support.table import table
 
 MOST_IN_A_LABEL = 4
 FIRST = ("edits", "recipe", "preset", "optimizer", "lr", "precision")  # others follow from these
-ABOUT_KEEPING = ("eval_every", "save_every", "keep_every")
-NO_EFFECT = (*ABOUT_KEEPING, "dry_run", "reader", "computed_order", "pace")
-WHAT_IS_SCORED: tuple[str, ...] = (
-    "data",
-    "val_data",
-    "val_tokens",
-    "max_tokens",
-    "eval_tokens",
-    "text_field",
-)
-WHAT_IS_SCORED += ("instructions", "prompt_field", "answer_field")
+NO_EFFECT = {"eval_every", "save_every", "keep_every", "dry_run", "reader", "computed_order"}
+NO_EFFECT |= {"pace"}
+WHAT_IS_SCORED = {"data", "val_data", "val_tokens", "max_tokens", "eval_tokens", "text_field"}
+WHAT_IS_SCORED |= {"instructions", "prompt_field", "answer_field"}
 
 
 @dataclass
 class Group:
-    folders: list[Path]
-    seeds: list[int | None]
     settings: dict
+    runs: dict[int | None, Path]  # by seed
     label: str = ""
 
 
@@ -42,11 +34,10 @@ def group_runs(folders: Sequence[Path]) -> list[Group]:
         own = _settings(folder)
         alike = [g for g in groups if "edits" in own and _but_seed(g.settings) == _but_seed(own)]
         # The same seed again would repeat a result, and make the spread look smaller.
-        if group := next((g for g in alike if own["seed"] not in g.seeds), None):
-            group.folders.append(folder)
-            group.seeds.append(own["seed"])
+        if group := next((g for g in alike if own["seed"] not in g.runs), None):
+            group.runs[own["seed"]] = folder
         else:
-            groups.append(Group([folder], [own.get("seed")], own))
+            groups.append(Group(own, {own.get("seed"): folder}))
     return [replace(group, label=_label(group, groups)) for group in groups]
 
 
@@ -57,14 +48,14 @@ def _but_seed(settings: dict) -> dict:
 
 def _label(group: Group, groups: list[Group]) -> str:
     known = [other.settings for other in groups if other.settings]
-    ignored = (*NO_EFFECT, "seed") if any(other.folders[1:] for other in groups) else NO_EFFECT
+    ignored = (*NO_EFFECT, "seed") if any(len(g.runs) > 1 for g in groups) else NO_EFFECT
     own = [
         f"{name.replace('_', '-')} {group.settings[name]}"
         for name in dict.fromkeys([*FIRST, *group.settings])
         if group.settings and name not in ignored and all(name in other for other in known)
         if any(other[name] != group.settings[name] for other in known)
     ]
-    first, *others = group.folders
+    first, *others = group.runs.values()
     name = f"{first} and {len(others)} more" if others else str(first)
     more = f" and {len(own) - MOST_IN_A_LABEL} more" if len(own) > MOST_IN_A_LABEL else ""
     return f"{name}: {', '.join(own[:MOST_IN_A_LABEL])}{more}" if own else name
@@ -73,12 +64,12 @@ def _label(group: Group, groups: list[Group]) -> str:
 def results_table(folders: Sequence[Path], in_bits: bool = False) -> str:
     groups = group_runs(folders)
     rows = [
-        [group.label if len(group.folders) == 1 else folder, *_cells(folder)]
+        [group.label if len(group.runs) == 1 else folder, *_cells(folder)]
         for group in groups
-        for folder in group.folders
+        for folder in group.runs.values()
     ]
     header = "Run", "Step", "Validation loss", "Bits a byte", "Best", "Seconds", "Tokens/s"
-    with_seeds = any(group.folders[1:] for group in groups)
+    with_seeds = len(rows) > len(groups)
     return table(header, rows) + (f"\n\n{_over_the_seeds(groups, in_bits)}" if with_seeds else "")
 
 
@@ -104,7 +95,7 @@ def _cells(folder: Path) -> list[str]:
 def _over_the_seeds(groups: list[Group], in_bits: bool) -> str:
     """Each finished group's last result, against that of the first group."""
     groups = [group for group in groups if "edits" in group.settings]
-    summaries = [[read_summary(folder) for folder in group.folders] for group in groups]
+    summaries = [[*map(read_summary, group.runs.values())] for group in groups]
     tokenizers = {(g.settings["tokenizer"], g.settings["vocab_size"]) for g in groups}
     has_bits = all("bits_per_byte" in summary for group in summaries for summary in group)
     key = "bits_per_byte" if (in_bits or len(tokenizers) > 1) and has_bits else "val_loss"
@@ -120,9 +111,8 @@ def _over_the_seeds(groups: list[Group], in_bits: bool) -> str:
         elif group is not groups[0]:
             pairs = _paired(by_seed, results[0])
             verdict = leak_verdict(leak, leaks[0]) or judge(*pairs, len(groups) - 1)
-            verdicts.append(
-                f"{group.label}, against the first in {len(pairs[0])} pair(s), {verdict}"
-            )
+            against = f"against the first in {len(pairs[0])} pair(s)"
+            verdicts.append(f"{group.label}, {against}, {verdict}")
     what = "Mean bits a byte" if key == "bits_per_byte" else "Mean validation loss"
     header = "Runs that differ only in their seed", "Seeds", what, "Spread (standard deviation)"
     return "\n".join([table(header, rows), "", *map(printable, verdicts)]).rstrip()
@@ -130,12 +120,9 @@ def _over_the_seeds(groups: list[Group], in_bits: bool) -> str:
 
 def _paired(ours: dict, theirs: dict) -> tuple[list[float], list[float]]:
     """Results by seed. Runs of one seed share some luck, so they pair up first; then any others."""
-    shared = [seed for seed in ours if seed in theirs]
-    first, second = (
-        [side[seed] for seed in dict.fromkeys([*shared, *side])][: min(len(ours), len(theirs))]
-        for side in (ours, theirs)
-    )
-    return first, second
+    shared, count = [seed for seed in ours if seed in theirs], min(len(ours), len(theirs))
+    first, second = ([side[s] for s in dict.fromkeys([*shared, *side])] for side in (ours, theirs))
+    return first[:count], second[:count]
 
 
 def _settings(folder: Path) -> dict:

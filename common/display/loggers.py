@@ -2,10 +2,10 @@
 
 import json
 import os
-import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
+from secrets import token_hex
 
 from ..planning.values import Plan
 from ..support.errors import first_line
@@ -33,14 +33,14 @@ class WandB:
     def __init__(self, plan: Plan, first_step: int) -> None:
         import wandb
 
+        given = os.environ.get("WANDB_RUN_ID")
         record = plan.folder.path / "wandb.json"  # so that a resumed run continues the same one
         if not record.exists():
-            new_id = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
-            write_text(record, json.dumps({"format_version": 1, "id": new_id}))
+            write_text(record, json.dumps({"format_version": 1, "id": given or token_hex(6)}))
         self.run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "gptspeed"),
             name=os.environ.get("WANDB_NAME") or plan.folder.path.resolve().name,
-            id=os.environ.get("WANDB_RUN_ID") or json.loads(record.read_bytes())["id"],
+            id=given or json.loads(record.read_bytes())["id"],
             resume="allow",
             dir=os.environ.get("WANDB_DIR") or plan.folder.path,
             config=asdict(plan.cfg),
@@ -68,18 +68,16 @@ class Loggers:
                 self._warn(kind, error)
 
     def log(self, lines: list[dict]) -> None:
-        for logger in list(self.open):
-            try:
-                for line in lines:
-                    values = {
-                        k: v for k, v in line.items() if k not in NOT_CHARTED and v is not None
-                    }
+        for line in lines:
+            values = {k: v for k, v in line.items() if k not in NOT_CHARTED and v is not None}
+            for logger in list(self.open):
+                try:
                     logger.log(line["step"], values)
-            except Exception as error:
-                self._warn(type(logger), error)
-                self.open.remove(logger)
-                with suppress(Exception):
-                    logger.close()
+                except Exception as error:
+                    self._warn(type(logger), error)
+                    self.open.remove(logger)
+                    with suppress(Exception):
+                        logger.close()
 
     def close(self) -> None:
         while self.open:

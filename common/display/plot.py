@@ -15,20 +15,19 @@ from .compare import group_runs
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.lines import Line2D
 
 AXIS_LABELS = {"tokens": "Tokens trained on", "seconds": "Training seconds"}
+PANELS = {"lr": "Rate", "grad_norm": "Gradient norm"}  # below the losses of a single run
 MOST_POINTS = 4000  # of a training curve: a chart has fewer pixels than that
 FOR_OTHER_SCRIPTS = "Noto Sans CJK JP,PingFang SC,Arial Unicode MS,Microsoft YaHei,Noto Sans"
-Curve = tuple[list[float], list[float]]
 
 
 def new_axes(width: float = 7, height: float = 4) -> "Axes":
     return new_panels(width, height, [1])[0]
 
 
-def new_panels(
-    width: float, height: float, shares: list[float], sharex: bool = True
-) -> list["Axes"]:
+def new_panels(width: float, height: float, shares: list, sharex: bool = True) -> list["Axes"]:
     from matplotlib.figure import Figure  # not pyplot, which would look for a screen
 
     figure = Figure(figsize=(width, height), dpi=110, layout="constrained")
@@ -53,46 +52,34 @@ def plot_runs(folders: Sequence[Path], path: Path, x: str = "tokens", y: str = "
 
     Runs that differ only in their seed are drawn as their mean, with a band for their spread.
     """
-    groups = group_runs(folders)
-    members = [[_placed_lines(folder, x) for folder in group.folders] for group in groups]
-    runs, alone = [lines for lines, *_ in members], len(folders) == 1
-    below = {"lr": "Rate", "grad_norm": "Gradient norm"} if alone else {}
-    below = {key: label for key, label in below.items() if _curve(runs[0], key)[0]}
+    groups, alone = group_runs(folders), len(folders) == 1
+    logs = [[_placed_lines(folder, x) for folder in group.runs.values()] for group in groups]
+    first, key = logs[0][0], "val_loss" if y == "loss" else "bits_per_byte"
+    below = [name for name in PANELS if alone and _curve(first, name)[0]]
     axes, *others = panels = new_panels(7, 4 + 1.1 * len(below), [3.5, *[1] * len(below)])
-    handles, settled, highest = [], [], 0.0
-    for index, lines in enumerate(runs):
-        train = _curve(lines, "train_loss" if y == "loss" else "")
-        key = "val_loss" if y == "loss" else "bits_per_byte"
-        validation = _mean_in_a_band(axes, [_curve(run, key) for run in members[index]], index)
-        (faint,) = axes.plot(*train, color=f"C{index}", alpha=0.35, linewidth=1)
-        (dotted,) = axes.plot(*validation, color=f"C{index}", marker="o", markersize=3.5)
-        handles += [dotted] if not alone else [faint, dotted]
-        labels = ["training", "validation"]
-        if validation[0]:
-            loss, place = min(zip(validation[1], validation[0], strict=True))
-            star = axes.plot(place, loss, "*", color=f"C{index}", markersize=13)
+    legend: dict[Line2D, str] = {}
+    for index, (group, runs) in enumerate(zip(groups, logs, strict=True)):
+        training, colour = _curve(runs[0] if y == "loss" else [], "train_loss"), f"C{index}"
+        [faint] = axes.plot(*training, color=colour, alpha=0.35, linewidth=1)
+        dotted = _draw_mean(axes, runs, key, colour)
+        legend |= {faint: "training", dotted: "validation"} if alone else {dotted: group.label}
+        if points := np.array(dotted.get_xydata()).tolist():
+            place, loss = min(points, key=lambda point: point[1])
+            [star] = axes.plot(place, loss, "*", color=colour, markersize=13)
             if alone:
-                step = next(line["step"] for line in lines if line.get("x") == place)
-                handles, labels = handles + star, [*labels, f"best: {loss:.3f} at step {step:,}"]
-        # The first tenth falls so far that it would flatten the rest.
-        end = max(train[0] + validation[0], default=0)
-        for places, losses in (train, validation):
-            settled += [v for at, v in zip(places, losses, strict=True) if at >= end / 10]
-            highest = max(highest, *losses[:1], 0)
-    if len(settled) > 3:
-        low, high = min(settled), min(max(settled), 1.5 * highest)  # a blow-up leaves by the top
-        axes.set_ylim(low - 0.05 * (high - low) - 1e-3, high + 0.1 * (high - low) + 1e-3)
+                step = next(line["step"] for line in first if line["x"] == place)
+                legend[star] = f"best: {loss:.3f} at step {step:,}"
+    _zoom_past_the_start(axes)
     title = "validation (dots) and training (faint)" if not alone and y == "loss" else None
-    labels = [printable(group.label) for group in groups] if not alone else labels
-    for text in axes.legend(handles, labels, frameon=False, title=title).get_texts():
-        text.set_parse_math(False)  # a folder's name is text, even with dollar signs in it
-        text.set_fontfamily(_fonts())
+    labels = map(printable, legend.values())
+    for text in axes.legend([*legend], [*labels], frameon=False, title=title).get_texts():
+        text.set(parse_math=False, fontfamily=_fonts())  # a folder's name may have dollar signs
     axes.set_ylabel("Loss" if y == "loss" else "Validation bits a byte")
-    for panel, (key, label) in zip(others, below.items(), strict=True):
-        panel.plot(*_curve(runs[0], key), color="0.35", linewidth=1)
-        values = _curve(runs[0], key)[1]
-        spiky = key == "grad_norm" and max(values) > 20 * min(values) > 0
-        panel.set(ylabel=label, yscale="log" if spiky else "linear")
+    for panel, name in zip(others, below, strict=True):
+        places, values = _curve(first, name)
+        panel.plot(places, values, color="0.35", linewidth=1)
+        spiky = name == "grad_norm" and max(values) > 20 * min(values) > 0
+        panel.set(ylabel=PANELS[name], yscale="log" if spiky else "linear")
     for panel in panels:
         panel.grid(alpha=0.2)
     panels[-1].set_xlabel(AXIS_LABELS[x])
@@ -110,8 +97,7 @@ def plot_experiment(arms: list[dict], path: Path) -> None:
         ended = [run for run, loss in zip(arm["runs"], arm["losses"], strict=True) if loss]
         # The untrained model's loss would flatten the rest.
         logs = [[line for line in _placed_lines(Path(run), x) if line["step"]] for run in ended]
-        curves = [_curve(lines, "bits_per_byte") for lines in logs] or [([], [])]
-        above.plot(*_mean_in_a_band(above, curves, index), "o-", color=f"C{index}", markersize=3.5)
+        _draw_mean(above, logs or [[]], "bits_per_byte", f"C{index}")
         if arm.get("difference") is not None:
             reach = None if arm["low"] is None else arm["high"] - arm["difference"]
             below.errorbar(arm["difference"], index, xerr=reach, fmt="o", color=f"C{index}")
@@ -126,15 +112,23 @@ def plot_experiment(arms: list[dict], path: Path) -> None:
     save_chart(above, path)
 
 
-def _mean_in_a_band(axes: "Axes", curves: list[Curve], colour: int) -> Curve:
-    """Returns the mean, at the places where the first run was evaluated, and draws the band."""
-    places = curves[0][0]
-    if len(curves) == 1 or not all(curve[0] for curve in curves):
-        return curves[0]
-    values = np.array([np.interp(places, *curve) for curve in curves])
-    mean, spread = values.mean(0), values.std(0, ddof=1)
-    axes.fill_between(places, mean - spread, mean + spread, color=f"C{colour}", alpha=0.2, lw=0)
-    return places, mean.tolist()
+def _draw_mean(axes: "Axes", logs: list[list[dict]], key: str, colour: str) -> "Line2D":
+    """At the places where the first run was evaluated, in a band of one standard deviation."""
+    (places, mean), *others = curves = [_curve(lines, key) for lines in logs]
+    if others and all(curve[0] for curve in curves):
+        values = np.array([np.interp(places, *curve) for curve in curves])
+        mean, spread = values.mean(0), values.std(0, ddof=1)
+        axes.fill_between(places, mean - spread, mean + spread, color=colour, alpha=0.2, lw=0)
+    return axes.plot(places, mean, "o-", color=colour, markersize=3.5)[0]
+
+
+def _zoom_past_the_start(axes: "Axes") -> None:
+    """The first tenth falls so far that it would flatten the rest. A blow-up leaves by the top."""
+    curves = [points for line in axes.lines if len(points := np.array(line.get_xydata())) > 1]
+    settled = [loss for points in curves for place, loss in points if place >= points[-1, 0] / 10]
+    if len(settled) > 3:
+        low, high = min(settled), min(max(settled), 1.5 * max(points[0, 1] for points in curves))
+        axes.set_ylim(low - 0.05 * (high - low) - 1e-3, high + 0.1 * (high - low) + 1e-3)
 
 
 def _fonts() -> list[str]:
@@ -158,6 +152,6 @@ def _placed_lines(folder: Path, x: str) -> list[dict]:
     return lines
 
 
-def _curve(lines: list[dict], key: str) -> Curve:
+def _curve(lines: list[dict], key: str) -> tuple[list[float], list[float]]:
     points = [line for line in lines if isinstance(line.get(key), int | float)]
     return [line["x"] for line in points], [line[key] for line in points]

@@ -22,6 +22,7 @@ from bench.launch import Timings
 from bench.paired.turns import Player, take_turns
 from bench.peer import build_peer
 from bench.throughput import stand_in_tokenizer
+from common.commands.inference import open_model
 from common.config import ModelConfig
 from common.flags.parser import parse_options
 from common.measure.cards import described_cards
@@ -257,6 +258,24 @@ def test_answering_counts_the_answers_that_transformers_gives_too(peer, same, mo
     first, second = np.divide(result["ours"], result["theirs"])
     assert result["speed"] == pytest.approx(np.sqrt(first * second))
     assert ("llama.cpp, fp32" in result["one_prompt"]) == bool(shutil.which("llama-bench"))
+
+
+def test_sampling_and_scoring_check_their_results_against_transformers(monkeypatch):
+    peers = [save_model("gpt2", "other"), save_model("gpt2")]
+    for part in ("sampling", "scoring"):
+        monkeypatch.setattr(f"bench.{part}.open_model", lambda _, *rest: open_model("base", *rest))
+        monkeypatch.setattr(f"bench.{part}.pretrained_peer", lambda name: peers[-1])
+    monkeypatch.setattr("bench.sampling.NEW_TOKENS", 4)
+    result, _ = measured("sampling", "--rounds", 1)
+    assert result["same_tokens"] and len(result["gptspeed"]) == len(result["transformers"]) == 2
+    endings = ["cat", "mat", "dogs", "café"]
+    rows = [{"activity_label": "a", "ctx": "the", "endings": endings, "label": n} for n in range(4)]
+    Path("task.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    _, out = measured("scoring", "--task", "hellaswag", "--data", "task.jsonl", "--rounds", 1)
+    assert "Of 4, we get 1 right, and transformers 1." in out
+    peers.pop()
+    flags = ["--parts", "sampling", "--precision", "fp32"]
+    call(SCRIPTS / "benchmark.py", *flags).refused("different tokens")
 
 
 def test_spam_is_counted_again_without_the_messages_that_were_trained_on(monkeypatch):
