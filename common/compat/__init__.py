@@ -45,6 +45,8 @@ MOVED = {
     "plan": "compat.settings",
     "fp8_linear": "fp8",
     "display.edit_rows": "edits.report",
+    "formats.gpt2_state": "formats.book_format",
+    "formats.hf_llama": "formats.hf_config",
     "kernels.rope_table": "kernels.rope",
     "measure.attention": "measure.probe",
     "planning.batch": "planning.defaults",

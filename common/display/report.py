@@ -9,7 +9,7 @@ from .. import __version__
 from ..config import Speedups
 from ..edits.record import Edits
 from ..edits.report import edit_rows, kernel_rows, left_off_rows, speedups_in
-from ..formats.hf_llama import FAMILIES
+from ..formats.hf_config import FAMILIES
 from ..fp8 import describe_fp8
 from ..measure.audit import Audit
 from ..measure.flops import adapter_weights, parameters_of

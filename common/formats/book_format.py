@@ -1,6 +1,7 @@
-"""The state dicts of the book's models, to ours and back."""
+"""State dicts with no config beside them: the book's, nanoGPT's and transformers' GPT-2."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,9 +9,27 @@ import torch
 from ..config import PRESETS, ModelConfig
 from ..model import State
 from ..support.errors import UserError
+from .hf_names import flip_blocks, from_hf, join_qkv, split_qkv
 
 GPT2_HEADS = {PRESETS[p].emb_dim: PRESETS[p].n_heads for p in ("124m", "355m", "774m", "1558m")}
 PROJECTIONS = ("W_query", "W_key", "W_value")  # their order in our merged qkv
+
+
+def from_state_dict(contents: Any, label: str, n_heads: int | None) -> tuple[ModelConfig, State]:
+    state = find_state(contents, label)
+    if state.keys().isdisjoint(("transformer.wte.weight", "wte.weight")):
+        return from_book(state, label, n_heads)
+    weights, nanogpt = from_hf(state), contents.get("model_args")
+    weights.setdefault("out_head.weight", weights["tok_emb.weight"])
+    qkv = weights.get("trf_blocks.0.att.qkv.weight", torch.empty(0, 0))
+    if len(qkv) < qkv.shape[-1]:  # (d_in, d_out), as transformers has it
+        flip_blocks(weights)
+    if "final_norm.bias" not in weights:  # nanoGPT's bias=False. Zeros compute the same.
+        for name in [name for name in weights if name.startswith(("trf_blocks", "final_norm"))]:
+            weights.setdefault(name.replace(".weight", ".bias"), torch.zeros(len(weights[name])))
+    n_heads = nanogpt.get("n_head", n_heads) if isinstance(nanogpt, dict) else n_heads
+    cfg, weights = from_book(weights, label, n_heads)
+    return replace(cfg, exact_gelu=nanogpt is not None), weights
 
 
 def find_state(contents: Any, label: str) -> State:
@@ -38,10 +57,7 @@ def from_book(state: State, label: str, n_heads: int | None) -> tuple[ModelConfi
         name = re.sub(r"\.shift$", ".bias", re.sub(r"\.scale$", ".weight", name))
         if not name.endswith(".mask"):
             weights[name.replace(".att.proj.", ".att.out_proj.")] = tensor
-    for name in [name for name in weights if ".W_query." in name]:
-        parts = [name.replace("W_query", projection) for projection in PROJECTIONS]
-        if all(part in weights and weights[part].shape == weights[name].shape for part in parts):
-            weights[name.replace("W_query", "qkv")] = torch.cat([weights.pop(p) for p in parts])
+    join_qkv(weights, PROJECTIONS)
     tables = ("tok_emb.weight", "pos_emb.weight", "out_head.weight")
     if missing := [name for name in tables if name not in weights or weights[name].ndim != 2]:
         raise UserError(
@@ -67,12 +83,8 @@ def from_book(state: State, label: str, n_heads: int | None) -> tuple[ModelConfi
 
 
 def _head_count(width: int, given: int | None, label: str) -> int:
-    n_heads = given or GPT2_HEADS.get(width)
-    if n_heads is None:
-        raise UserError(
-            f"{label} does not record its number of attention heads, and width {width} is not one "
-            "of GPT-2's. Give --n-heads, from the config that you trained with."
-        )
+    if not (n_heads := given or GPT2_HEADS.get(width)):
+        raise UserError(f"{label} does not record its number of attention heads. Give --n-heads.")
     if width % n_heads:
         raise UserError(f"--n-heads {n_heads} does not divide the width of {label}, {width}.")
     return n_heads
@@ -80,15 +92,9 @@ def _head_count(width: int, given: int | None, label: str) -> int:
 
 def to_book(cfg: ModelConfig, weights: State) -> State:
     """What chapter 4's GPTModel loads with strict=True."""
-    state = {}
-    for name, tensor in weights.items():
-        if ".qkv." in name:
-            for projection, part in zip(PROJECTIONS, tensor.chunk(3), strict=True):
-                state[name.replace("qkv", projection)] = part.clone()
-        elif "norm" in name:
-            state[name.replace(".weight", ".scale").replace(".bias", ".shift")] = tensor
-        else:
-            state[name] = tensor
+    state = split_qkv(cfg, weights, PROJECTIONS)
+    for name in [name for name in state if "norm" in name]:
+        state[name.replace(".weight", ".scale").replace(".bias", ".shift")] = state.pop(name)
     mask = torch.ones(cfg.context_length, cfg.context_length).triu(1)
     return state | {f"trf_blocks.{layer}.att.mask": mask for layer in range(cfg.n_layers)}
 

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from ..model import State
 from ..support.errors import UserError, first_line
 from ..support.storage import atomic_write
 from ..text.tokenizer import Tokenizer
-from .migrations import CHECKPOINT_MIGRATIONS
+from .migrations import migrated
 from .torch_file import DamagedFile, load_torch_file, peek
 
 FILE_NAME = "checkpoint.pt"
@@ -82,14 +83,13 @@ def recorded_precision(folder: Path) -> tuple[str | None, str | None]:
 def load_latest(folder: Path, mapped: bool = False) -> tuple[Checkpoint, str]:
     """The newest sound checkpoint of a run, and a warning if that is the one before the last."""
     try:
-        return load_checkpoint(folder / FILE_NAME, mapped), ""
-    except DamagedFile as damage:
-        try:
+        return load_checkpoint(latest := folder / FILE_NAME, mapped), ""
+    except DamagedFile:
+        with suppress(DamagedFile):
             before = load_checkpoint(folder / PREVIOUS, mapped)
-        except DamagedFile:
-            raise damage from None
-    fault = "damaged" if (folder / FILE_NAME).exists() else "missing"
-    return before, f"{folder / FILE_NAME} is {fault}: using {PREVIOUS}, from step {before.step}"
+            fault = "damaged" if latest.exists() else "missing"
+            return before, f"{latest} is {fault}: using {PREVIOUS}, from step {before.step}"
+        raise
 
 
 def load_checkpoint(path: Path, mapped: bool = False) -> Checkpoint:
@@ -104,10 +104,9 @@ def parse_checkpoint(contents: Any, path: Path) -> Checkpoint:
     if not is_checkpoint(contents):
         raise UserError(f"{path} is not a gptspeed checkpoint. For other weights use --init-from.")
     try:
-        while contents["format_version"] in CHECKPOINT_MIGRATIONS:
-            contents = CHECKPOINT_MIGRATIONS[contents["format_version"]](contents)
-        if contents["format_version"] != FORMAT_VERSION:
+        if contents["format_version"] > FORMAT_VERSION:
             raise _too_new(path, f"has format version {contents['format_version']}")
+        contents = migrated(contents)
         values = {f.name: contents[f.name] for f in fields(Checkpoint) if f.name in contents}
         cfg = dict(values["cfg"])
         cfg["model"] = _settings(ModelConfig, cfg["model"], path)

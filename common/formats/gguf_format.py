@@ -2,7 +2,7 @@
 that it has not met, so we write the file ourselves."""
 
 import json
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,23 +17,10 @@ from ..text.chat.messages import Unusable
 from ..text.chat.template import MARK, Template
 from ..text.tokenizer import Tokenizer
 from ..text.tokenizer_json import library_tokenizer, normalizers_of, splitting_of
-from .hf_format import with_qkv_biases
-from .hf_names import rename, split_qkv
+from ..text.wording import explained
+from .hf_names import hf_name, split_qkv, with_qkv_biases
 
 CONTEXT_MULTIPLE = 256
-NAMES = {  # ours: llama.cpp's
-    "tok_emb": "token_embd",
-    "pos_emb": "position_embd",
-    "final_norm": "output_norm",
-    "out_head": "output",
-    "norm1": "attn_norm",
-    "norm2": "ffn_norm",
-    "att.out_proj": "attn_output",
-    "ff.layers.0": "ffn_up",
-    "ff.layers.2": "ffn_down",
-    **{f"att.{part}": f"attn_{part}" for part in ("qkv", "q", "k", "v", "q_norm", "k_norm")},
-    **{f"ff.{part}": f"ffn_{part}" for part in ("gate", "up", "down")},
-}
 
 
 def write_gguf(
@@ -43,10 +30,7 @@ def write_gguf(
     import gguf
 
     if dtype == "q8_0" and cfg.emb_dim % 32:
-        raise UserError(
-            f"q8_0 needs a width that is a multiple of 32, and this model's is {cfg.emb_dim}. "
-            "Leave out --dtype."
-        )
+        raise UserError(f"q8_0 needs a width that 32 divides, not {cfg.emb_dim}. Use fp32.")
     writer = gguf.GGUFWriter(path, cfg.arch)
     _add_tokenizer(writer, tokenizer)
     # llama.cpp rounds the context up, and aborts if GPT-2 then has no row for a position.
@@ -64,7 +48,7 @@ def write_gguf(
         writer.add_value_length(cfg.head_size)
         writer.add_layer_norm_rms_eps(cfg.norm_eps or NORM_EPS)
         writer.add_rope_freq_base(cfg.rope_base or ROPE_BASE)
-        weights = _for_its_rope(cfg, split_qkv(cfg, weights))
+        weights = _for_its_rope(writer, cfg, split_qkv(cfg, weights))
     else:
         writer.add_feed_forward_length(4 * cfg.emb_dim)
         writer.add_layer_norm_eps(1e-5)
@@ -72,26 +56,24 @@ def write_gguf(
         positions = weights["pos_emb.weight"]
         weights["pos_emb.weight"] = torch.cat([positions, positions[-1].expand(spare, -1)])
 
-    for name, tensor in rename(weights, NAMES, "trf_blocks", "blk").items():
-        if cfg.tie_head and name == "output.weight":
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[cfg.arch.upper()], cfg.n_layers)
+    for ours, tensor in weights.items():
+        if cfg.tie_head and ours == "out_head.weight":
             continue
+        name = str(names.get_name(hf_name(cfg, ours), try_suffixes=(".weight", ".bias")))
         is_matrix = tensor.ndim == 2 and name != "position_embd.weight"  # as llama.cpp chooses
         if dtype == "q8_0" and is_matrix and tensor.shape[1] % 32 == 0:
             kind = gguf.GGMLQuantizationType.Q8_0
             writer.add_tensor(name, gguf.quantize(tensor.numpy(), kind), raw_dtype=kind)
         else:
             writer.add_tensor(name, tensor.numpy())
-    try:
+    with explained(f"Could not write {path}", "Free some space.", OSError), closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
-    except OSError as error:
-        raise UserError(f"Could not write {path}: {error}. Free some space.") from None
-    finally:
-        writer.close()
 
 
-def _for_its_rope(cfg: ModelConfig, weights: State) -> State:
+def _for_its_rope(writer: Any, cfg: ModelConfig, weights: State) -> State:
     if cfg.rope_stretch and cfg.arch != "llama":
         raise UserError("llama.cpp stretches RoPE as Llama 3 does only in a Llama. Use --to hf.")
     if cfg.rope_stretch:  # it wants the number by which each pair's speed is divided
@@ -99,7 +81,7 @@ def _for_its_rope(cfg: ModelConfig, weights: State) -> State:
             rope_angles(1, 1, cfg.head_size, torch.device("cpu"), each)[0]
             for each in (replace(cfg, rope_stretch=None), cfg)
         )
-        weights["rope_freqs.weight"] = plain / stretched
+        writer.add_tensor("rope_freqs.weight", (plain / stretched).numpy())
     for name in weights if cfg.arch == "llama" else ():
         if name.endswith((".q.weight", ".k.weight")):  # in a Llama, it turns neighbouring features
             halves = weights[name].unflatten(0, (-1, 2, cfg.head_size // 2))

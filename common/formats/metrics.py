@@ -18,12 +18,9 @@ def read_metrics(folder: Path) -> list[dict]:
 def iter_metrics(folder: Path) -> Iterator[dict]:
     with suppress(FileNotFoundError), (folder / METRICS).open("rb") as file:
         for text in file:
-            try:
-                line = json.loads(text)
-            except ValueError:  # a killed run may leave half a line
-                continue
-            if _is_sound(line):
-                yield line
+            with suppress(ValueError):  # a killed run may leave half a line
+                if _is_sound(line := json.loads(text)):
+                    yield line
 
 
 def _is_sound(line: object) -> bool:

@@ -14,30 +14,25 @@ from ..model import State
 from ..support.errors import UserError
 from ..text.download import Fetch
 from ..text.tokenizer import Tokenizer
-from .hf_format import from_gpt2, to_hf, write_json, write_tensors, write_tokenizer
-from .hf_names import NAMES, rename
-from .torch_file import load_tensor_file
+from .hf_format import write_json, write_tensors, write_tokenizer
+from .hf_names import from_hf, hf_name, qkv_rows, to_hf
+from .torch_file import COPY_AGAIN, load_tensor_file
 
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapter_config.json")
 PREFIX, TOKEN_ROWS = "base_model.model.", ".token_adapter.trainable_tokens_delta"
-UNSUPPORTED = ("use_dora", "alpha_pattern", "alora_invocation_tokens", "layer_replication")
-KEEP_THE_BASE = ("True", "False", "gaussian", "eva", "orthogonal")  # of PEFT's ways to start
+SUPPORTED_SETTINGS = {  # each may also be unset
+    "peft_type": ("LORA",),
+    "task_type": ("CAUSAL_LM",),
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),  # the others change the base
+} | dict.fromkeys(("use_dora", "alpha_pattern", "alora_invocation_tokens", "layer_replication"), ())
 
 
 def write_peft(
-    folder: Path,
-    cfg: ModelConfig,
-    weights: State,
-    tokenizer: Tokenizer,
-    base: str,
-    rows: Rows | None = None,
+    folder: Path, cfg: ModelConfig, weights: State, tokenizer: Tokenizer, base: str, rows: Rows
 ) -> None:
     """`rows` are those in which the model's tables differ from the base model's."""
-    # Where transformers has three layers for our qkv, each gets its rows of B and all of A.
     adapters = to_hf(cfg, {name: tensor for name, tensor in weights.items() if is_adapter(name)})
-    tensors = {
-        f"{PREFIX}{name[:-1]}{name[-1].upper()}.weight": tensor for name, tensor in adapters.items()
-    }
+    tensors = {f"{PREFIX}{k[:-1]}{k[-1].upper()}.weight": v for k, v in adapters.items()}
     config: dict = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -48,7 +43,7 @@ def write_peft(
         "fan_in_fan_out": cfg.arch == "gpt2",  # its matrices are stored transposed
     }
     for table, layer in _table_layers(cfg).items():
-        if tokens := list((rows or {}).get(table, ())):
+        if tokens := list(rows.get(table, ())):
             config.setdefault("trainable_token_indices", {})[layer.split(".")[-1]] = tokens
             tensors[PREFIX + layer + TOKEN_ROWS] = weights[table][tokens]
     write_json(folder / "adapter_config.json", config)
@@ -57,19 +52,15 @@ def write_peft(
 
 
 def _table_layers(cfg: ModelConfig) -> dict[str, str]:
-    embedding = "transformer.wte" if cfg.arch == "gpt2" else NAMES["tok_emb"]
-    return {TABLES[0]: embedding} | ({} if cfg.tie_head else {TABLES[1]: "lm_head"})
+    own = TABLES[:1] if cfg.tie_head else TABLES
+    return {table: hf_name(cfg, table).removesuffix(".weight") for table in own}
 
 
 def base_of_adapter(config: dict, label: str) -> str:
     """Also refuses the settings with which we would compute something else than PEFT does."""
-    odd = [name for name in UNSUPPORTED if config.get(name)]
-    odd += ["peft_type"] if config.get("peft_type") != "LORA" else []
-    odd += ["task_type"] if config.get("task_type") not in (None, "CAUSAL_LM") else []
-    if str(config.get("init_lora_weights", True)) not in KEEP_THE_BASE:
-        odd.append("init_lora_weights")
-    if odd:
-        raise _unsupported(label, f"{odd[0]}={config.get(odd[0])}")
+    for name, values in SUPPORTED_SETTINGS.items():
+        if config.get(name) and config[name] not in values:
+            raise _unsupported(label, f"{name}={config[name]}")
     if not isinstance(base := config.get("base_model_name_or_path"), str) or not base:
         raise UserError(f"{label} names no base model. Set base_model_name_or_path in its config.")
     return base
@@ -78,7 +69,7 @@ def base_of_adapter(config: dict, label: str) -> str:
 def read_peft(fetch: Fetch, config: dict, cfg: ModelConfig, label: str) -> tuple[State, Rows]:
     """The adapters under our names, each of the least rank that holds it, and any tokens' rows."""
     if not (file := fetch(ADAPTER_FILES[0]) or fetch(ADAPTER_FILES[1])):
-        raise UserError(f"{label} has no {ADAPTER_FILES[0]}. Download or copy it again.")
+        raise UserError(f"{label} has no {ADAPTER_FILES[0]}. {COPY_AGAIN}")
     tensors = {k.removeprefix(PREFIX): v.float() for k, v in load_tensor_file(file).items()}
     rows: Rows = {}
     for table, layer in _table_layers(cfg).items():
@@ -90,22 +81,19 @@ def read_peft(fetch: Fetch, config: dict, cfg: ModelConfig, label: str) -> tuple
         rows[TABLES[1]] = rows[TABLES[0]]
     adapters: State = {}
     for name, tensor in tensors.items():
-        layer, _, part = name.removeprefix("model.").rpartition(".lora_")
+        layer, _, part = name.rpartition(".lora_")
         if part == "B.weight":
             rank = tensor.shape[1]
             tensor *= config["lora_alpha"] / (math.sqrt(rank) if config.get("use_rslora") else rank)
         if part not in ("A.weight", "B.weight") or layer == "lm_head":
             raise _unsupported(label, name)
         adapters[f"{layer}.lora_{part[0].lower()}"] = tensor
-    if cfg.arch == "gpt2":
-        return from_gpt2(adapters), rows
-    names = {theirs: ours for ours, theirs in NAMES.items()}
-    return _joined_qkv(cfg, rename(adapters, names, "layers", "trf_blocks")), rows
+    return _joined_qkv(cfg, from_hf(adapters)), rows
 
 
 def _joined_qkv(cfg: ModelConfig, adapters: State) -> State:
     """Three adapters become one, whose A holds each A that differs. So their ranks add up."""
-    sizes = [heads * cfg.head_size for heads in (cfg.n_heads, cfg.kv_heads, cfg.kv_heads)]
+    sizes = qkv_rows(cfg)
     for attention in (f"trf_blocks.{layer}.att" for layer in range(cfg.n_layers)):
         a, b = torch.zeros(0, cfg.emb_dim), torch.zeros(sum(sizes), 0)
         for place, part in enumerate("qkv"):
@@ -129,9 +117,8 @@ def widen_adapters(cfg: ModelConfig, weights: State, rank: int, seed: int = 0) -
             if name.endswith("lora_a"):
                 whole.uniform_(-bound, bound, generator=random)
             if (own := weights.get(name)) is not None:
-                (whole[: len(own)] if name.endswith("lora_a") else whole[:, : own.shape[1]]).copy_(
-                    own
-                )
+                rank_axis = 0 if name.endswith("lora_a") else 1
+                whole.narrow(rank_axis, 0, own.shape[rank_axis]).copy_(own)
             weights[name] = whole
     return cfg
 

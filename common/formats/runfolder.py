@@ -17,6 +17,7 @@ from ..edits.record import COPIES
 from ..flags.config_file import as_toml
 from ..support.errors import UserError
 from ..support.storage import atomic_write, write_text
+from ..text.wording import explained
 from .checkpoint import BEST, FILE_NAME, PREVIOUS
 from .metrics import FORMAT_VERSION, METRICS, SUMMARY, iter_metrics
 
@@ -37,37 +38,28 @@ class RunFolder:
 
     @classmethod
     def new(cls, name: str, world: World) -> "RunFolder":
-        path = Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{name}")
-        stem = path.name
+        path = first = Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{name}")
         for attempt in count(2) if world.is_main else ():
-            path.parent.mkdir(exist_ok=True)
+            first.parent.mkdir(exist_ok=True)
             with suppress(FileExistsError):
                 path.mkdir()
                 break
-            path = path.with_name(f"{stem}-{attempt}")
+            path = Path(f"{first}-{attempt}")
         return cls(world.gather(path)[0], world)
 
     def refuse_to_overwrite(self, resume: bool) -> None:
+        path, names = self.path, (FILE_NAME, PREVIOUS, SUMMARY, BEST, METRICS, "loss.png")
+        held = [name for name in names if self.world.is_main and (path / name).exists()]
+        if METRICS in held and not (path / METRICS).stat().st_size:
+            held.remove(METRICS)  # a run that died before its first step leaves only an empty log
+        other = "choose another --out"
         with self.world.fail_together():
-            if self.world.is_main and self.path.exists() and not self.path.is_dir():
-                raise UserError(f"--out {self.path} is a file. Name a folder.")
-            names = FILE_NAME, PREVIOUS, SUMMARY, BEST, METRICS, "loss.png"
-            files = [self.path / name for name in names if self.world.is_main]
-            held = [
-                file.name  # a run that died before its first step leaves only an empty log
-                for file in files
-                if file.exists() and (file.name != METRICS or file.stat().st_size)
-            ]
+            if self.world.is_main and path.exists() and not path.is_dir():
+                raise UserError(f"--out {path} is a file. Name a folder.")
             if held and not resume:
-                raise UserError(
-                    f"{self.path} already holds a run. "
-                    "Add --resume to continue it, or choose another --out."
-                )
+                raise UserError(f"{path} already holds a run. Add --resume to go on, or {other}.")
             if held[:1] == [SUMMARY]:
-                raise UserError(
-                    f"{self.path} holds a finished run with no {FILE_NAME}, so it "
-                    "cannot be continued. Choose another --out."
-                )
+                raise UserError(f"{path} holds a finished run with no {FILE_NAME}, so {other}.")
 
     def claim(self) -> None:
         """Lock the folder for this run, and make sure that all ranks see the same one."""
@@ -88,14 +80,10 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire(timeout=1)
             self.claimed.add(self)
-        except Timeout:
-            raise UserError(
-                f"{self.path} is in use by another live run. Stop it, or choose another --out."
-            ) from None
         except OSError as error:
-            raise UserError(
-                f"Cannot write to {self.path}: {error.strerror}. Choose another --out."
-            ) from None
+            is_live = isinstance(error, Timeout)
+            cause = "it is in use by another live run" if is_live else error.strerror
+            raise UserError(f"Cannot write to {self.path}: {cause}. Use another --out.") from None
 
     def _wait_for(self, marker: Path) -> None:
         deadline = time.monotonic() + SHARED_DISK_SECONDS
@@ -109,13 +97,12 @@ class RunFolder:
 
     def is_in_use(self) -> bool:
         """Whether a live run holds it."""
-        with suppress(OSError):  # a folder that cannot be locked has no live run of ours
-            try:
-                if Path(self._lock.lock_file).exists():
-                    self._lock.acquire(timeout=0)
-            except Timeout:
-                return True
-        self.release()
+        try:
+            if Path(self._lock.lock_file).exists():
+                self._lock.acquire(timeout=0)
+                self.release()
+        except OSError as error:  # a folder that cannot be locked at all has no live run of ours
+            return isinstance(error, Timeout)
         return False
 
     def release(self) -> None:
@@ -144,7 +131,7 @@ class RunFolder:
                 with atomic_write(self.path / METRICS) as file:
                     for line in iter_metrics(self.path) if step else ():
                         if line["step"] <= step:
-                            file.write(_as_text([line]).encode())
+                            file.write(_encoded(line))
                             evaluations += [line] if "val_loss" in line else []
         return self.world.gather(evaluations)[0]
 
@@ -161,18 +148,13 @@ class RunFolder:
     def log(self, lines: list[dict], sync: bool = False) -> None:
         if not self.world.is_main:
             return
-        try:
-            with (self.path / METRICS).open("ab") as file:
-                file.write(_as_text(lines).encode())
-                if sync:
-                    file.flush()
-                    os.fsync(file.fileno())
-        except OSError as error:
-            raise UserError(
-                f"Could not write {self.path / METRICS}: {error.strerror}. Free some space, "
-                "then add --resume to go on from the last checkpoint."
-            ) from None
+        log, remedy = self.path / METRICS, "Free some space, then add --resume to go on."
+        with explained(f"Could not write {log}", remedy, OSError), log.open("ab") as file:
+            file.writelines(map(_encoded, lines))
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
 
 
-def _as_text(lines: list[dict]) -> str:
-    return "".join(json.dumps(line) + "\n" for line in lines)
+def _encoded(line: dict) -> bytes:
+    return f"{json.dumps(line)}\n".encode()

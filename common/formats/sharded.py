@@ -8,7 +8,9 @@ import shutil
 import uuid
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections import UserDict
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +45,8 @@ def write_shards(run: Path, step: int, weights: State, optimizer: Mapping, world
     except dcp.CheckpointException as error:
         shutil.rmtree(folder, ignore_errors=True)
         cause = first_line(next(iter(error.failures.values()))[0])
-        raise UserError(
-            f"Could not write {folder} ({cause}). The earlier checkpoint stays. Free some space."
-        ) from None
+        remedy = "The earlier checkpoint stays. Free some space."
+        raise UserError(f"Could not write {folder} ({cause}). {remedy}") from None
     mine = [*folder.glob(f"__{world.rank}_*"), *(folder.glob(".metadata") if world.is_main else ())]
     everyone = world.gather({file.name: _checksum(file) for file in mine})
     return {"folder": folder.name, "crc32": {k: v for part in everyone for k, v in part.items()}}
@@ -59,7 +60,9 @@ def read_shards(run: Path, record: dict, cfg: ModelConfig) -> tuple[State, Mappi
         if not file.is_file() or _checksum(file) != checksum:
             raise DamagedFile(file, "it is missing, or its checksum does not match")
     reader = _Reader(str(folder))
-    return without_padding(reader.tensors("weights/"), cfg.vocab_size), _OptimizerState(reader)
+    names = [k.split("/")[1] for k in reader.index.state_dict_metadata if "optimizer/" in k]
+    optimizer = _ReadWhenNeeded({n: partial(reader.tensors, f"optimizer/{n}/") for n in names})
+    return without_padding(reader.tensors("weights/"), cfg.vocab_size), optimizer
 
 
 def remove_unused_shards(run: Path, checkpoints: list[Path]) -> None:
@@ -111,19 +114,8 @@ class _Reader(dcp.FileSystemReader):
         return {key.removeprefix(prefix): tensor for key, tensor in found.items()}
 
 
-class _OptimizerState(Mapping):
-    def __init__(self, reader: _Reader) -> None:
-        self.reader = reader
-        keys = (key.split("/") for key in reader.index.state_dict_metadata)
-        self.names = dict.fromkeys(key[1] for key in keys if key[0] == "optimizer")
+class _ReadWhenNeeded(UserDict):
+    """It holds, for each name, the function that reads its value."""
 
     def __getitem__(self, name: str) -> State:
-        if name not in self.names:
-            raise KeyError(name)
-        return self.reader.tensors(f"optimizer/{name}/")
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.names)
-
-    def __len__(self) -> int:
-        return len(self.names)
+        return self.data[name]()

@@ -10,7 +10,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from ..support.errors import UserError, first_line, is_out_of_memory
+from ..text.readers.textfile import LFS_POINTER
+from ..text.wording import explained
 
+COPY_AGAIN = "Download or copy it again."
 FOLDER_ATTRIBUTE = 0x10  # of a zip entry
 
 
@@ -35,26 +38,15 @@ class _Unloaded:
 def load_tensor_file(path: Path) -> Any:
     with path.open("rb") as file:
         head = file.read(40)
-    if head.startswith(b"version https://git-lfs"):
-        raise UserError(
-            f"{path} is a Git LFS pointer, not the weights that it stands for. "
-            "Install git-lfs, and run `git lfs pull` in that clone."
-        )
+    if head.startswith(LFS_POINTER):
+        raise UserError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     if head.startswith(b"GGUF"):
-        raise UserError(
-            f"{path} is a GGUF file, which llama.cpp runs and gptspeed only writes. "
-            "Give the run folder or the Hugging Face folder that it was made from."
-        )
+        raise UserError(f"{path} is a GGUF file, which we only write. Give the model's own folder.")
     if path.suffix != ".safetensors":
         return _load_beside_objects(path)
-    try:
-        with safe_open(path, "pt") as file:
-            names = file.keys()
+    with explained(f"{path} is damaged or truncated", COPY_AGAIN, SafetensorError):
+        names = safe_open(path, "pt").keys()
         return {name: _one_tensor(path, name) for name in names}
-    except SafetensorError as error:
-        raise UserError(
-            f"{path} is damaged or truncated ({first_line(error)}). Download or copy it again."
-        ) from None
 
 
 def _one_tensor(path: Path, name: str) -> torch.Tensor:
@@ -83,11 +75,9 @@ def load_torch_file(path: Path, mapped: bool = False) -> Any:
             with zipfile.ZipFile(path) as archive:
                 if archive.testzip():  # torch.save writes checksums that torch.load ignores
                     raise ValueError("a checksum does not match")
-                # torch skips such an entry, and returns whatever was in memory.
-                if any(
-                    e.file_size and e.external_attr & FOLDER_ATTRIBUTE for e in archive.filelist
-                ):
-                    raise ValueError("its directory calls a tensor a folder")
+            # torch skips such an entry, and returns whatever was in memory.
+            if any(e.file_size and e.external_attr & FOLDER_ATTRIBUTE for e in archive.filelist):
+                raise ValueError("its directory calls a tensor a folder")
         return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except Exception as error:  # a broken archive or pickle can raise nearly anything
         if isinstance(error, PermissionError) or is_out_of_memory(error):

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -21,13 +20,13 @@ from ..edits.record import Edits, compare_edits
 from ..faster import VOCAB_MULTIPLE
 from ..lora import merge_adapters
 from ..model import GPTModel, State
-from ..support.errors import UserError, first_line, printable
+from ..support.errors import UserError
 from ..text.download import Fetch, file_in, hub_file
 from ..text.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
+from ..text.wording import explained, warn
 from .bases import BASE_FOLDER, locate_base, model_path, remember_run, run_folder_of
-from .book_format import find_state, from_book
+from .book_format import from_state_dict
 from .checkpoint import Checkpoint, has_checkpoint, is_checkpoint, load_latest, parse_checkpoint
-from .gpt2_state import from_gpt2_state, has_gpt2_names
 from .hf_format import WEIGHT_FILES, read_hf, read_json
 from .peft_format import base_of_adapter, read_peft, widen_adapters
 from .torch_file import load_tensor_file
@@ -63,25 +62,30 @@ def checksum_of(weights: State) -> str:
 
 def add_base_weights(saved: Checkpoint, folder: Path, needed_by: Sequence[Path] = ()) -> None:
     """A LoRA run stores only its adapters. Fetch the rest, and check that it is the very same."""
-    if not saved.base:
-        return
-    remember_run(folder)
+    if saved.base:
+        remember_run(folder)
+        base, _ = _open_base(saved.base, folder, saved.cfg.model.n_heads, needed_by)
+        set_rows(base.weights, saved.base.get("rows", {}))
+        saved.weights = base.weights | saved.weights
+
+
+def _open_base(
+    record: dict, folder: Path, n_heads: int | None, needed_by: Sequence[Path]
+) -> tuple[Pretrained, dict]:
+    """The model to which the folder's adapters belong, and where and how it was found."""
     needed_by = (*needed_by, folder.resolve())
-    name = locate_base(saved.base["name"], folder, needed_by)
-    about = f"{folder} holds only LoRA adapters, for the base model {saved.base['name']}"
+    name = locate_base(record["name"], folder, needed_by)
+    about = f"{folder} holds only LoRA adapters, for the base model {record['name']}"
     remedy = f"Put that model back as it was, or copy or link it to {folder / BASE_FOLDER}."
-    n_heads, tokenizer = saved.cfg.model.n_heads, saved.base["tokenizer"]
     try:
-        base = merged(load_pretrained(name, n_heads, tokenizer, needed_by))
+        base = merged(load_pretrained(name, n_heads, record["tokenizer"], needed_by))
     except UserError as error:
-        cause = str(error).partition(". ")[0]
-        raise UserError(
-            f"{about}, which is missing or cannot be read ({cause}). {remedy}"
-        ) from None
-    if checksum_of(base.weights) != saved.base["sha256"]:
+        fault = f"which is missing or cannot be read ({str(error).partition('. ')[0]})"
+        raise UserError(f"{about}, {fault}. {remedy}") from None
+    found = {"name": name, "sha256": checksum_of(base.weights)}
+    if record.get("sha256") not in (None, found["sha256"]):
         raise UserError(f"{about}, but the weights of {name} have changed since. {remedy}")
-    set_rows(base.weights, saved.base.get("rows", {}))
-    saved.weights = base.weights | saved.weights
+    return base, record | found
 
 
 def as_trained(
@@ -91,12 +95,10 @@ def as_trained(
     cfg, weights, recorded = stored.cfg, stored.weights, stored.edits
     loaded = edit_for_weights(cfg, weights, recorded, edit, label, False, allow_missing)
     model = model_with(cfg, weights, loaded, stored.seed)
-    present = edits_in(model).of_the_model
-    if recorded and (
-        warning := compare_edits(recorded.of_the_model, present, label, False, allow_missing)
-    ):
-        print(f"Warning: {printable(warning)}", file=sys.stderr)
-    vars(model)["_rows"] = (stored.base_record or {}).get("rows")  # its adapters' export needs them
+    if recorded:
+        present = edits_in(model).of_the_model
+        warn(compare_edits(recorded.of_the_model, present, label, False, allow_missing))
+    vars(model)["_rows"] = (stored.base_record or {}).get("rows", {})  # PEFT's export needs them
     return model
 
 
@@ -107,36 +109,66 @@ def load_pretrained(
     needed_by: Sequence[Path] = (),
 ) -> Pretrained:
     """`needed_by` are the LoRA runs that are being opened, if this is their base."""
-    saved = _read(model, n_heads, tokenizer_name, needed_by)
-    if isinstance(saved, Pretrained):
-        return saved
-    cfg, weights, own = (
-        saved if isinstance(saved, tuple) else (saved.cfg.model, saved.weights, saved.tokenizer)
-    )
-    if n_heads not in (None, cfg.n_heads):
-        raise UserError(f"{model} has {cfg.n_heads} heads, not {n_heads}. Leave out --n-heads.")
-    tokenizer = own if own and not tokenizer_name else load_tokenizer(tokenizer_name or "gpt2")
-    if own and own.fingerprint != tokenizer.fingerprint:
+    path = model_path(model)
+    is_own_base = path.resolve() in needed_by  # earlier releases let a run write into its base
+    if is_own_base and not (path / "config.json").is_file():
+        raise UserError(f"{model} holds those adapters themselves.")
+    if has_checkpoint(path) and not is_own_base and Path(model).name not in WEIGHT_FILES:
+        saved, warning = load_latest(path)
+        warn(warning)
+        stored = _from_checkpoint(saved, path, needed_by)
+    elif not path.is_file():
+        fetch = _fetcher(model, path)
+        if not fetch("config.json") and (file := fetch("adapter_config.json")):
+            named = {"name": base_of_adapter(read_json(file), model), "tokenizer": tokenizer_name}
+            return _from_peft(fetch, file, model, *_open_base(named, path, n_heads, needed_by))
+        stored = _from_hf(fetch, model, tokenizer_name)
+    elif is_checkpoint(contents := load_tensor_file(path)):
+        stored = _from_checkpoint(parse_checkpoint(contents, path), path, needed_by)
+    else:
+        cfg, weights = from_state_dict(contents, model, n_heads)
+        stored = _checked(cfg, weights, load_tokenizer(tokenizer_name or "gpt2"), model)
+    if n_heads not in (None, heads := stored.cfg.n_heads):
+        raise UserError(f"{model} has {heads} heads, not {n_heads}. Leave out --n-heads.")
+    own = stored.tokenizer
+    if tokenizer_name and load_tokenizer(tokenizer_name).fingerprint != own.fingerprint:
+        raise UserError(f"Wrong tokenizer: {model} has its own, {own.name}. Leave out --tokenizer.")
+    return stored
+
+
+def _from_checkpoint(saved: Checkpoint, path: Path, needed_by: Sequence[Path]) -> Pretrained:
+    """Its weights are checked later, against its own model, which may be edited."""
+    run, cfg, seed = run_folder_of(path), saved.cfg.model, saved.cfg.seed
+    add_base_weights(saved, run, (*needed_by, path.resolve()))
+    named = saved.base["name"] if saved.base else str(saved.cfg.init_from)
+    base = locate_base(named, run, ()) if cfg.lora_rank else None
+    record = saved.base and saved.base | {"name": base}
+    return Pretrained(cfg, saved.weights, saved.tokenizer, saved.edits, seed, base, record)
+
+
+def _from_hf(fetch: Fetch, label: str, tokenizer_name: str | None) -> Pretrained:
+    cfg, weights = read_hf(fetch, label)
+    try:
+        own = find_tokenizer(label, fetch)
+    except UserError:
+        if not tokenizer_name:
+            raise
+        own = None  # it is damaged, and the user has named another
+    tokenizer = own or load_tokenizer(tokenizer_name or "gpt2")
+    return _checked(cfg, weights, tokenizer, label, is_its_own=bool(own))
+
+
+def _checked(
+    cfg: ModelConfig, weights: State, tokenizer: Tokenizer, label: str, is_its_own: bool = False
+) -> Pretrained:
+    """Another program's model, less its padding. Beside its own tokenizer, any amount will do."""
+    rows, size = cfg.vocab_size, tokenizer.vocab_size
+    if rows not in (size, size + -size % VOCAB_MULTIPLE) and not (is_its_own and rows > size):
         raise UserError(
-            f"Wrong tokenizer: {model} was trained with {own.name}, not {tokenizer.name}. "
-            "Leave out --tokenizer."
+            f"Wrong tokenizer: {label} has a vocabulary of {rows:,}, and {tokenizer.name} has "
+            f"{size:,}. Name the one it was trained with in --tokenizer."
         )
-    tokenizer = own or tokenizer  # the same ids, but only its own has its chat template
-    if isinstance(saved, Checkpoint):  # its weights are checked against its own model
-        run = run_folder_of(model_path(model))
-        named = saved.base["name"] if saved.base else str(saved.cfg.init_from)
-        base = locate_base(named, run, ()) if cfg.lora_rank else None
-        record = saved.base and saved.base | {"name": base}
-        return Pretrained(cfg, weights, tokenizer, saved.edits, saved.cfg.seed, base, record)
-    size = tokenizer.vocab_size
-    # A model that brings its own tokenizer may have any number of spare rows.
-    is_padded = cfg.vocab_size == size + -size % VOCAB_MULTIPLE or (own and cfg.vocab_size > size)
-    if cfg.vocab_size != size and not is_padded:
-        raise UserError(
-            f"Wrong tokenizer: {model} has a vocabulary of {cfg.vocab_size:,}, and "
-            f"{tokenizer.name} has {size:,}. Name the one it was trained with in --tokenizer."
-        )
-    check_weights(meta_model(cfg), weights, model)
+    check_weights(meta_model(cfg), weights, label)
     for name in weights:  # in place, so that no weight is in memory twice
         weights[name] = weights[name].detach().float().contiguous()
     weights["tok_emb.weight"] = weights["tok_emb.weight"][:size]
@@ -145,79 +177,22 @@ def load_pretrained(
     return Pretrained(replace(cfg, vocab_size=size), weights, tokenizer)
 
 
-def _read(
-    model: str, n_heads: int | None, tokenizer_name: str | None, needed_by: Sequence[Path]
-) -> Checkpoint | Pretrained | tuple[ModelConfig, State, Tokenizer | None]:
-    path = model_path(model)
-    if path.resolve() in needed_by:  # earlier releases let a run write into its base's own folder
-        if not (path / "config.json").is_file():
-            raise UserError(f"{model} holds those adapters themselves.")
-    elif has_checkpoint(path) and Path(model).name not in WEIGHT_FILES:
-        saved, warning = load_latest(path)
-        if warning:
-            print(f"Warning: {printable(warning)}", file=sys.stderr)
-        add_base_weights(saved, path, needed_by)
-        return saved
-    elif path.is_file():
-        contents = load_tensor_file(path)
-        if is_checkpoint(contents):
-            saved = parse_checkpoint(contents, path)
-            add_base_weights(saved, run_folder_of(path), (*needed_by, path.resolve()))
-            return saved
-        state = find_state(contents, model)
-        if has_gpt2_names(state):
-            return *from_gpt2_state(contents, state, model, n_heads), None
-        return *from_book(state, model, n_heads), None
-    fetch = _fetcher(model, path)
-    if not fetch("config.json") and (file := fetch("adapter_config.json")):
-        return _adapted(model, fetch, read_json(file), n_heads, tokenizer_name, needed_by)
-    cfg, weights = read_hf(fetch, model)
-    try:
-        return cfg, weights, find_tokenizer(model, fetch)
-    except UserError:
-        if not tokenizer_name:
-            raise
-        return cfg, weights, None  # its own is unreadable, and the user has named another
-
-
-def _adapted(
-    model: str,
-    fetch: Fetch,
-    config: dict,
-    n_heads: int | None,
-    tokenizer_name: str | None,
-    needed_by: Sequence[Path],
-) -> Pretrained:
-    """The base model that a PEFT folder names, with that folder's adapters."""
-    folder, named = model_path(model), base_of_adapter(config, model)
-    needed_by = (*needed_by, folder.resolve())
-    name = locate_base(named, folder, needed_by)
-    try:
-        base = merged(load_pretrained(name, n_heads, tokenizer_name, needed_by))
-    except UserError as error:
-        raise UserError(
-            f"{model} holds only LoRA adapters, for the base model {named}, which cannot be read "
-            f"({str(error).partition('. ')[0]}). Copy or link it to {folder / BASE_FOLDER}."
-        ) from None
-    own = find_tokenizer(model, fetch) or base.tokenizer
+def _from_peft(fetch: Fetch, file: Path, label: str, base: Pretrained, record: dict) -> Pretrained:
+    own, name = find_tokenizer(label, fetch) or base.tokenizer, record["name"]
     if own.vocab != base.tokenizer.vocab:
-        raise UserError(f"{model} has other tokens than its base, {named}. Merge it with PEFT.")
-    generation = base.tokenizer.generation | own.generation
-    extras: dict = own.extras | {"generation": generation}
+        raise UserError(f"{label} has other tokens than its base, {name}. Merge it with PEFT.")
+    extras: dict = own.extras | {"generation": base.tokenizer.generation | own.generation}
     tokenizer = Tokenizer(own.name, own.vocab, own.merges, **extras)
-    name = str(Path(name).resolve()) if Path(name).exists() and name not in OPENAI_MODELS else name
-    record: dict = {"name": name, "tokenizer": tokenizer_name, "sha256": checksum_of(base.weights)}
-    try:
-        adapters, record["rows"] = read_peft(fetch, config, base.cfg, model)
+    if Path(name).exists() and name not in OPENAI_MODELS:
+        record["name"] = str(Path(name).resolve())
+    fault = f"{label} does not fit its base model, {name}"
+    remedy = "Check base_model_name_or_path in its adapter_config.json."
+    with explained(fault, remedy, LookupError, TypeError, ValueError, RuntimeError):
+        adapters, record["rows"] = read_peft(fetch, read_json(file), base.cfg, label)
         set_rows(base.weights, record["rows"])
         cfg = widen_adapters(base.cfg, weights := base.weights | adapters, 1)
-    except (KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
-        raise UserError(
-            f"{model} does not fit its base model, {named} ({first_line(error)}). Check "
-            "base_model_name_or_path in its adapter_config.json."
-        ) from None
-    check_weights(meta_model(cfg), weights, model)
-    return Pretrained(cfg, weights, tokenizer, base.edits, base.seed, name, record)
+    check_weights(meta_model(cfg), weights, label)
+    return Pretrained(cfg, weights, tokenizer, base.edits, base.seed, record["name"], record)
 
 
 def _fetcher(model: str, path: Path) -> Fetch:

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..support.errors import UserError, first_line
+from ..support.errors import UserError
 from .corpus import Source
 from .documents import Tally
 from .readers.textfile import BINARY_FORMATS, BOMS, compression_of, unpacked
 from .tokenizer import MAX_VOCAB_SIZE, Tokenizer
 from .tokens import Shard, TokenChain, digest, sample
+from .wording import explained
 
 LLMC_HEADER_BYTES = 1024
 LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}  # by magic number: GPT-2's, Llama 3's
@@ -102,13 +103,9 @@ def _width(head: bytes, size: int, vocab_size: int) -> int:
 
 
 def _npy_shard(source: Source) -> Shard:
-    try:
+    fault = f"{source.label} is cut short, or is not an array of token ids"
+    with explained(fault, "Save the ids as integers in one dimension.", ValueError, EOFError):
         array = np.load(source.path, mmap_mode="r", allow_pickle=False)
         if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
             raise ValueError(f"it holds {array.dtype} in the shape {array.shape}")
-    except (ValueError, EOFError) as error:
-        raise UserError(
-            f"{source.label} is cut short, or is not an array of token ids ({first_line(error)}). "
-            "Save the ids as integers in one dimension."
-        ) from None
     return Shard(source.path, source.label, array.size, array.offset, array.dtype.str)

@@ -16,12 +16,12 @@ from pathlib import Path
 import numpy as np
 import tiktoken
 
-from ..support.errors import UserError, first_line
+from ..support.errors import UserError
 from . import tokenizer_json as spec
 from .download import Fetch, file_in, hub_file
 from .tokenizer_json import END_OF_TEXT as END_OF_TEXT
 from .tokens import checksum, token_dtype
-from .wording import printable, quoted
+from .wording import explained, printable, quoted
 
 MAX_VOCAB_SIZE = 2**20  # of a tokenizer that --vocab-size makes
 GPT2_REPO = "openai-community/gpt2"
@@ -206,7 +206,8 @@ def _gpt2(vocab_file: Path | None, merges_file: Path | None) -> Tokenizer:
 
 def find_tokenizer(name: str, fetch: Fetch) -> Tokenizer | None:
     """From a folder's files, or a Hub model's. None if it has no tokenizer."""
-    try:
+    fault, remedy = f"The tokenizer in {printable(name)} is damaged", "Fetch its files again."
+    with explained(fault, remedy, ValueError, KeyError, TypeError, AttributeError):
         config = _json_file(fetch, "special_tokens_map.json")
         config |= _json_file(fetch, "tokenizer_config.json")
         definition = _json_file(fetch, "tokenizer.json") or _older_definition(fetch, config)
@@ -220,9 +221,6 @@ def find_tokenizer(name: str, fetch: Fetch) -> Tokenizer | None:
             vocab[END_OF_TEXT] = max(vocab.values()) + 1
             definition["added_tokens"].append(spec.added_token(END_OF_TEXT, vocab[END_OF_TEXT]))
         return Tokenizer(name, vocab, spec.merges_of(definition), definition, config, generation)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        fault = f"The tokenizer in {name} is damaged ({first_line(error)})"
-        raise UserError(f"{printable(fault)}. Fetch its files again, or use another.") from None
 
 
 def _older_definition(fetch: Fetch, config: dict) -> dict | None:

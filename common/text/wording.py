@@ -1,6 +1,8 @@
-"""Names that came from outside, made safe to print."""
+"""How our messages quote what came from outside: names, and other libraries' errors."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from ..support import errors
 
@@ -18,3 +20,17 @@ def quoted(name: object) -> str:
 def some_of(names: Sequence[object], shown: int = 3) -> str:
     more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
     return ", ".join(printable(name) for name in names[:shown]) + more
+
+
+def warn(warning: str) -> None:
+    if warning:
+        print(f"Warning: {errors.printable(warning)}", file=sys.stderr)
+
+
+@contextmanager
+def explained(fault: str, remedy: str, *kinds: type[Exception]) -> Iterator[None]:
+    """An error of these kinds is the user's to mend. Its own words go in brackets."""
+    try:
+        yield
+    except kinds as error:
+        raise errors.UserError(f"{fault} ({errors.first_line(error)}). {remedy}") from None

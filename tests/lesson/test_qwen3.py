@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from common.building.architectures import model_with
-from common.formats.hf_names import to_llama
+from common.formats.hf_names import to_hf
 from common.model import KVCache
 from common.qwen3 import Qwen3Model, init_as_identity
 from helpers import QWEN, random_weights
@@ -17,7 +17,7 @@ def test_the_logits_are_transformers_with_and_without_a_cache():
     sizes = {"hidden_size": 32, "intermediate_size": 96, "head_dim": 16, "vocab_size": 257}
     counts = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
     theirs, weights = Qwen3ForCausalLM(Qwen3Config(**sizes, **counts)), random_weights(QWEN)
-    theirs.load_state_dict(to_llama(QWEN, weights))
+    theirs.load_state_dict(to_hf(QWEN, weights))
     ours, tokens, caches = (
         model_with(QWEN, weights),
         torch.randint(257, (2, 16)),

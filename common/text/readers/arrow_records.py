@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ...support.errors import UserError, first_line
+from ..wording import explained
 from .fields import MASK, folded
 from .textfile import LFS_POINTER, format_suffix, unpacked
 
@@ -36,7 +36,8 @@ def arrow_records(
     with unpacked(path, label) as (file, stream), ExitStack() as stack:
         if stream is not file:  # a table's index is at its end, so it must be seekable
             shutil.copyfileobj(stream, file := stack.enter_context(tempfile.TemporaryFile()))
-        try:
+        fault = f"{label} is cut short, or is no Parquet or Arrow table"
+        with explained(fault, "Fetch it again.", pa.ArrowException, OSError, ValueError):
             for batch, share in _batches(file, fields):
                 progress(int(share * size) - done)
                 done = int(share * size)
@@ -44,9 +45,6 @@ def arrow_records(
                     rows = batch.slice(start, MAX_BATCH_ROWS)
                     for values in zip(*map(_values, rows.columns), strict=True):
                         yield dict(zip(rows.schema.names, values, strict=True))
-        except (pa.ArrowException, OSError, ValueError) as error:
-            fault = f"is cut short, or is no Parquet or Arrow table ({first_line(error)})"
-            raise UserError(f"{label} {fault}. Fetch it again.") from None
 
 
 def _batches(file: Any, fields: Sequence[str]) -> Iterator[tuple[Any, float]]:
