@@ -14,8 +14,8 @@ from ..launch import Timings
 Flags = dict[str, object]
 
 # A GPU climbs in the book's order. A CPU waits mostly for memory, so it takes these rungs first.
-FIRST_ON_A_CPU: tuple[str, ...] = ("reuse freed memory", "fused attention", "chunked loss")
-FIRST_ON_A_CPU += ("native layers", "fused AdamW", "tuned kernels", "oneDNN matmuls")
+FIRST_ON_A_CPU = ["reuse freed memory", "chunked loss", "tuned kernels", "fused attention"]
+FIRST_ON_A_CPU += ["fused AdamW", "native layers", "oneDNN matmuls"]
 
 
 @dataclass

@@ -90,11 +90,11 @@ def test_the_ladder_runs():
     flags = ["--tokenizer", "bytes", "--batch-size", 1, "--steps", 2, "--rounds", 1, "--out", "out"]
     flags = [SCRIPTS / "speed_ladder.py", *flags, "--device", "cpu", "--precision", "fp32"]
     call(*flags, "--only", "TF32").refused("no TF32")
-    call(*flags, "--only", "chunked", "--skip", "padding").ok()
+    call(*flags, "--only", "chunked", "--skip", "reuse").ok()
     ran = json.loads(Path("out/ladder.json").read_text())["rungs"]
-    assert [r["name"] for r in ran] == ["fused attention", "chunked loss"]
+    assert [r["name"] for r in ran] == ["the book's recipe", "chunked loss"]
     assert set(ran[1]["flags"]) - set(ran[0]["flags"]) == {"--chunked-loss"}
-    assert all(r["loss_matches"] and "--no-pad-vocab" in r["flags"] for r in ran)
+    assert all(r["loss_matches"] and "--no-reuse-memory" in r["flags"] for r in ran)
     assert Path("out/ladder.png").exists()
     assert ran[1]["low"] <= ran[1]["gain"] <= ran[1]["high"]
     assert ran[0]["shape"] == ran[1]["shape"] == "tiny, bytes, 1 x 1024"
