@@ -9,9 +9,12 @@ imports from there only supply a text.
 
 import sys
 import time
+from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -26,7 +29,7 @@ from common.precision import choose_precision, detect_hardware, select_device
 from common.text.corpus import builtin_text
 from common.text.tokenizer import load_tokenizer
 
-CONFIG: dict = {"vocab_size": 50257, "context_length": 256, "emb_dim": 128, "n_heads": 4}
+CONFIG: dict = {"vocab_size": 50257, "context_length": 1024, "emb_dim": 128, "n_heads": 4}
 CONFIG |= {"n_layers": 4, "drop_rate": 0.0, "qkv_bias": False}
 IDEAS = ["precision", "fused attention", "chunked loss", "Muon"]
 
@@ -40,18 +43,16 @@ def fused_attention(layer: Any, x: Tensor) -> Tensor:
     return layer.out_proj(context.transpose(1, 2).flatten(2))
 
 
-def train(config: dict, batches: Tensor, ideas: list[str], device: torch.device) -> list[float]:
-    """batches: (steps, batch_size, context_length + 1). Returns each step's loss."""
+def each_step(config: dict, batches: Tensor, ideas: list[str], device: torch.device) -> Iterator:
+    """batches: (steps, batch_size, context_length + 1). Yields each step's loss."""
     from llms_from_scratch.ch04 import GPTModel
 
     torch.manual_seed(123)
     model = GPTModel(config).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3, weight_decay=0.1)
 
-    precision = choose_precision(
-        detect_hardware(device), "auto" if "precision" in ideas else "fp32"
-    )
-    precision.apply()
+    wanted = "auto" if "precision" in ideas else "fp32"
+    precision = choose_precision(detect_hardware(device), wanted)
     scaler = torch.amp.GradScaler(device.type, enabled=precision.loss_scaling)
     if "fused attention" in ideas:
         for block in model.trf_blocks:
@@ -65,8 +66,8 @@ def train(config: dict, batches: Tensor, ideas: list[str], device: torch.device)
     if "chunked loss" in ideas:
         model.out_head = nn.Identity()  # the model now stops short of the logits
 
-    losses = []
     for batch in batches.to(device):
+        precision.apply()  # TF32 is set for the whole process, in which several models take turns
         inputs, targets = batch[:, :-1], batch[:, 1:].flatten()
         with precision.autocast():
             outputs = model(inputs).flatten(0, 1)
@@ -78,12 +79,14 @@ def train(config: dict, batches: Tensor, ideas: list[str], device: torch.device)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
-        losses.append(loss.detach())
-    model.out_head = head
-    return torch.stack(losses).tolist()
+        yield loss.item()  # this waits for a GPU, so that the step can be timed
 
 
-def main(steps: int = 24, batch_size: int = 2) -> None:
+def train(config: dict, batches: Tensor, ideas: list[str], device: torch.device) -> list[float]:
+    return list(each_step(config, batches, ideas, device))
+
+
+def main(steps: int = 12, batch_size: int = 1) -> None:
     if not find_spec("llms_from_scratch"):
         sys.exit(f"error: this example needs the book's package.\n\n{__doc__}")
     device, _ = select_device()
@@ -91,12 +94,15 @@ def main(steps: int = 24, batch_size: int = 2) -> None:
     shape = steps, batch_size, CONFIG["context_length"] + 1
     batches = tokens[: torch.Size(shape).numel()].view(shape)
     print(f"{detect_hardware(device).name}, {steps} steps")
-    train(CONFIG, batches[:1], [], device)  # the first step in a process is slow
-    for count, name in enumerate(["the book's", *(f"+ {idea}" for idea in IDEAS)]):
+    names = ["the book's", *(f"+ {idea}" for idea in IDEAS)]
+    runs = {name: each_step(CONFIG, batches, IDEAS[:n], device) for n, name in enumerate(names)}
+    seconds, loss = defaultdict(list), {}
+    for name in names * steps:  # the runs take turns, as the machine's speed drifts
         start = time.perf_counter()
-        losses = train(CONFIG, batches, IDEAS[:count], device)
-        rate = batches[:, :, 1:].numel() / (time.perf_counter() - start)
-        print(f"{name:<18} {rate:7,.0f} tokens/s, last loss {losses[-1]:.4f}")
+        loss[name] = next(runs[name])
+        seconds[name].append(time.perf_counter() - start)
+    for name in names:
+        print(f"{name:<18}{1000 * median(seconds[name]):6,.0f} ms a step, loss {loss[name]:.4f}")
 
 
 if __name__ == "__main__":
