@@ -5,7 +5,7 @@ import math
 import torch
 from matplotlib.patches import Circle, Wedge
 
-from common.config import PRESETS, ModelConfig, Speedups
+from common.config import ModelConfig, Speedups
 from common.display.plot import new_axes, new_panels, save_chart
 from common.kernels.apply import apply_speedups
 from common.model import GPTModel, init_like_gpt2
@@ -14,6 +14,7 @@ from common.text.corpus import builtin_text
 
 from .launch import ROOT
 from .live_tensors import LiveTensors
+from .roofline import draw_roofline
 
 FORMATS = {  # exponent bits, mantissa bits
     "fp32": (8, 23),
@@ -44,20 +45,18 @@ def draw_bits() -> None:
 
 def draw_memory() -> None:
     """Measured: the bytes of all live tensors after each operator of a step."""
-    size = PRESETS["small"]
-    cfg = ModelConfig(50257, size.context_length, size.emb_dim, size.n_heads, size.n_layers)
-    fused = {"native_layers": True, "fused_attention": True, "fused_optimizer": True}
+    fused = Speedups(chunked_loss=True, fused_attention=True, native_layers=True)
     variants = {
-        "the book's way": Speedups(),
-        "fused layers": Speedups(**fused),
-        "and the chunked loss": Speedups(**fused, chunked_loss=True),
+        "the plain loop": Speedups(),
+        "with the chunked loss": Speedups(chunked_loss=True),
+        "and fused attention and layers": fused,
     }
-    axes, tokens = new_axes(8, 3.6), torch.zeros(8, cfg.context_length, dtype=torch.int64)
+    axes, tokens = new_axes(8, 3.6), torch.zeros(1, 1024, dtype=torch.int64)
     for name, on in variants.items():
         with LiveTensors() as live:
-            model = GPTModel(cfg)
+            model = GPTModel(ModelConfig(50257, 1024, 128, 4, 4))
             apply_speedups(model, on)
-            optimizer = torch.optim.AdamW(model.parameters(), fused=on.fused_optimizer)
+            optimizer = torch.optim.AdamW(model.parameters(), fused=True)
             for _ in range(2):  # the first step makes the optimizer's state
                 optimizer.zero_grad()
                 ends = [len(live.history)]
@@ -68,15 +67,14 @@ def draw_memory() -> None:
                 loss.backward()
                 ends.append(len(live.history))
                 optimizer.step()
-                ends.append(len(live.history))
-        phases = [torch.linspace(i, i + 1, ends[i + 1] - ends[i]) for i in range(4)]
-        gigabytes = [count / 1e9 for count in live.history[ends[0] : ends[-1]]]
-        axes.plot(torch.cat(phases), gigabytes, label=f"{name}: peak {max(gigabytes):.2f} GB")
-    axes.set_xticks([0.5, 1.5, 2.5, 3.5], ["blocks, forward", "loss", "backward", "optimizer"])
-    axes.set_xticks(range(5), minor=True)
+        phases = [torch.linspace(i, i + 1, ends[i + 1] - ends[i]) for i in range(3)]
+        megabytes = [count / 1e6 for count in live.history[ends[0] : ends[-1]]]
+        axes.plot(torch.cat(phases), megabytes, label=name)
+    axes.set_xticks([0.5, 1.5, 2.5], ["blocks, forward", "output layer and loss", "backward"])
+    axes.set_xticks(range(4), minor=True)
     axes.tick_params("x", length=0)
     axes.grid(axis="x", which="minor", alpha=0.3)
-    axes.set(ylabel="Live tensors, GB", ylim=0)
+    axes.set(ylabel="Tensors in memory, MB", ylim=0)
     axes.legend(frameon=False, loc="upper left")
     save_chart(axes, ROOT / "docs" / "step-memory.png")
 
@@ -145,3 +143,4 @@ if __name__ == "__main__":
     draw_overlap()
     draw_rope()
     draw_muon()
+    draw_roofline(ROOT / "docs" / "roofline.png")
