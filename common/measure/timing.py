@@ -30,8 +30,11 @@ def in_turns(
     old(), new()  # the first call of a kernel is slow
     repeats = min(int(0.01 / timed(old, device)) + 1, 20)  # so that a GPU's queue fills
     pairs: list[tuple[float, float]] = []
-    deadline = now(device) + seconds
-    while len(pairs) < 3 or (len(pairs) < 8 and now(device) < deadline):
+    start = now(device)
+    while len(pairs) < 8:
+        allowed = 3 * seconds if len(pairs) < 5 else seconds  # five let an odd one be left out
+        if len(pairs) >= 3 and now(device) > start + allowed:
+            break
         order = (old, new) if len(pairs) % 2 else (new, old)
         took = {work: timed(work, device, repeats) for work in order}
         pairs.append((took[old], took[new]))

@@ -99,7 +99,7 @@ def test_a_remedy_that_fails_is_a_note_and_not_the_scripts_fault():
 
 @pytest.mark.parametrize(("script", "ranks"), [(TUNED, 1), (FSDP, 2)], ids=["01", "03"])
 def test_our_own_script_has_no_fault(script, ranks):
-    command(script, *SLIGHT, "--steps", 8, "--out", "run", ranks=ranks).ok()
+    command(script, *SLIGHT, "--steps", 8, "--out", "run", ranks=ranks, seconds=300).ok()
     report = read_report()
     assert report["steps"] == 8 and lines_of(report, *FAULTS) == []
     assert report["skipped_saves"] and not Path("run", "checkpoint.pt").exists()
