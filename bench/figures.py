@@ -82,7 +82,10 @@ def draw_memory() -> None:
 def draw_overlap() -> None:
     """A sketch, with made-up lengths."""
     panels = new_panels(8, 3, [1, 1])
-    titles = "Send when backward has finished", "DDP: send each bucket as soon as it is ready"
+    titles = (
+        "Send when backward has finished",
+        "DDP: send each block's gradients as soon as they are ready",
+    )
     for axes, title, overlapping in zip(panels, titles, (False, True), strict=True):
         blocks = [(1, 0.0, 4.0, "forward", "0.7")]
         for index in range(4):
@@ -93,7 +96,7 @@ def draw_overlap() -> None:
         for row, left, width, label, colour in blocks:
             axes.barh(row, width - 0.06, 0.8, left=left, color=colour, alpha=0.6)
             axes.text(left + width / 2, row, label, ha="center", va="center", fontsize=8)
-        axes.set_yticks([0, 1], ["network", "device"])
+        axes.set_yticks([0, 1], ["sending", "computing"])
         axes.set_title(title, loc="left", fontsize=10)
         axes.set_xticks([])
     panels[-1].set_xlabel("Time (a sketch, not a measurement)")

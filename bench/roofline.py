@@ -54,4 +54,5 @@ def draw_roofline(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    draw_roofline(Path("roofline.png"))
+    Path("runs").mkdir(exist_ok=True)
+    draw_roofline(Path("runs", "roofline.png"))

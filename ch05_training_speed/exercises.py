@@ -8,7 +8,10 @@ from torch import Tensor, nn
 
 
 def roofline(tokens: int, d_in: int, d_out: int, flop_rate: float, byte_rate: float) -> float:
-    """The least seconds for nn.Linear(d_in, d_out, bias=False) to run forward in fp32."""
+    """The least seconds that nn.Linear(d_in, d_out, bias=False) needs for a forward pass.
+
+    The rates are in FLOPs and bytes a second, and a number takes 4 bytes.
+    """
     # Your turn: this knows only the compute limit. The input, weights and output must also move.
     return 2 * tokens * d_in * d_out / flop_rate
 
@@ -32,5 +35,5 @@ def shorten(x: Tensor, limit: float) -> Tensor:
 def accumulate(model: nn.Module, inputs: Tensor, targets: Tensor, micro_batch_size: int) -> None:
     """Give the model's weights the gradients of the whole batch's mean loss."""
     # Your turn: keep the activations of at most micro_batch_size sequences at a time.
-    logits = model(inputs)
+    logits = model(inputs)  # without targets, as in the book
     nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten()).backward()

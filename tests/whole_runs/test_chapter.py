@@ -9,13 +9,18 @@ import inspect
 import re
 import runpy
 import shlex
+from argparse import Namespace
 
 import pytest
 import torch
 from torch.distributed.run import get_args_parser
 
 import interface
+from bench import ladder, roofline
+from ch05_training_speed import plain_loop
+from common.config import PRESETS
 from common.flags.parser import build_parser
+from common.measure.cards import described_cards
 from helpers import DDP, FSDP, ORIG, ROOT, SLIGHT, TUNED, call
 
 PAGES = [ROOT / "README.md", *sorted(TUNED.parent.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -228,3 +233,26 @@ def test_the_books_own_model_keeps_its_losses_where_the_mathematics_is_the_same(
     assert rounded == pytest.approx(expected, abs=0.03)
     muon = example["train"](config, batches, example["IDEAS"], cpu)
     assert muon[-1] < muon[0] == rounded[0] and muon != rounded
+
+
+def test_the_plain_loop_learns_and_has_the_ladders_shape(monkeypatch, capsys):
+    args = Namespace(preset=None, tokenizer=None, batch_size=None)
+    shape, batch = ladder.choose_shape(described_cards()["CPU"], torch.device("cpu"), args)
+    size = vars(PRESETS[shape["preset"]]) | shape
+    names = "context_length", "emb_dim", "n_heads", "n_layers"
+    assert batch == 1 and all(plain_loop.GPT_CONFIG[name] == size[name] for name in names)
+
+    monkeypatch.setitem(plain_loop.GPT_CONFIG, "context_length", 8)
+    monkeypatch.setitem(plain_loop.GPT_CONFIG, "emb_dim", 16)
+    monkeypatch.setattr(plain_loop, "builtin_text", lambda: "Every effort moves you. " * 6)
+    plain_loop.main()
+    first, second, third = map(float, re.findall(r"loss (.*)", capsys.readouterr().out))
+    assert first > second > third
+
+
+def test_the_roofline_turns_times_into_rates(monkeypatch, capsys, tmp_path):
+    seconds = iter([3e-6, 0.06, 1, 1, 1, 0.5])  # a tiny addition, a large one, and four matmuls
+    monkeypatch.setattr(roofline, "least_seconds", lambda *_, **__: next(seconds))
+    roofline.draw_roofline(tmp_path / "roofline.png")
+    assert "69 GFLOP/s, 10 GB/s\nand 3.0 microseconds" in capsys.readouterr().out
+    assert (tmp_path / "roofline.png").read_bytes().startswith(b"\x89PNG")
