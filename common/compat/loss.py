@@ -5,8 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..kernels.loss_tiles import CPU_TILE, FP16_LIFT
+from ..kernels.loss_tiles import CPU_TILE
 from ..loss import _push_back_in_fp16
+
+FP16_LIFT = 256.0
 
 
 def plain_backward(

@@ -70,7 +70,8 @@ def _choose_loss(on: Speedups, precision: Precision | None) -> Callable:
     lesson = loss.chunked_cross_entropy
     if edit_fingerprint(lesson):
         return lesson
-    if on.tuned_kernels and _is_on_a_cpu(precision):
+    in_fp16 = precision and precision.dtype == torch.float16
+    if on.tuned_kernels and _is_on_a_cpu(precision) and not in_fp16:
         if precision and precision.name == "fp32" and not on.onednn:
             return partial(fp32_cross_entropy, one_tile=_is_intel(precision))
         return partial(tiled_cross_entropy, matmul=_matmul(on))

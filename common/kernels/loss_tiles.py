@@ -1,8 +1,7 @@
-"""loss.py's sums for a CPU's 16-bit matmuls, where rounding and range need care.
+"""loss.py's sums for a CPU, in bf16 or with oneDNN's matmuls.
 
-The targets' entries of `softmax - one_hot` are kept out of the matmuls, and fp16 gets scales of its
-own. Its probabilities are multiplied by FP16_LIFT, so that those near 1 / 50,257 do not underflow.
-Each chunk is also cut along the vocabulary, into tiles that fit the cache.
+Each chunk is also cut along the vocabulary, into tiles that fit the cache. The targets' entries of
+`softmax - one_hot` are kept out of the matmuls, where rounding them would cost the most.
 """
 
 from itertools import count
@@ -20,7 +19,7 @@ from ..loss import (
     chunked_cross_entropy,
 )
 
-CPU_TILE, FP16_LIFT = 4192, 256.0
+CPU_TILE = 4192  # rows of the vocabulary
 BF16_CHUNK_TOKENS, BF16_TILE = 512, 2048  # adding up each chunk's gradient takes a larger share
 MODERATE = 20  # e to the power of such a logit, or of its negative, is well within bf16
 
@@ -33,15 +32,11 @@ def tiled_cross_entropy(
     matmul: Matmul = torch.mm,
     chunk_tokens: int | None = None,
 ) -> Tensor:
-    """F.cross_entropy(hidden @ weight[:vocab_size].T, targets), without the full logits.
-
-    hidden: (tokens, emb_dim), weight: (padded vocabulary, emb_dim), targets: (tokens,)
-    """
     hidden, targets = without_ignored(hidden, targets)
-    if not (needs_gradients(targets) and weight.requires_grad):
-        return chunked_cross_entropy(hidden, weight, targets, vocab_size)
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    if dtype == torch.float16 or not (needs_gradients(targets) and weight.requires_grad):
+        return chunked_cross_entropy(hidden, weight, targets, vocab_size, None, chunk_tokens)
     chunk = chunk_tokens or (BF16_CHUNK_TOKENS if dtype == torch.bfloat16 else CPU_CHUNK_TOKENS)
     with torch.autocast(device, enabled=False):  # every cast below is deliberate
         return _ChunkedLoss.apply(hidden, weight, targets, vocab_size, matmul, chunk, dtype)
@@ -50,11 +45,8 @@ def tiled_cross_entropy(
 def without_ignored(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """The CPU's kernels count every target that they are given."""
     counts = targets != IGNORED
-    return (
-        (hidden[counts], targets[counts])
-        if counts.any() and not counts.all()
-        else (hidden, targets)
-    )
+    is_mixed = counts.any() and not counts.all()
+    return (hidden[counts], targets[counts]) if is_mixed else (hidden, targets)
 
 
 def needs_gradients(targets: Tensor) -> bool:
@@ -91,10 +83,8 @@ class _ChunkedLoss(torch.autograd.Function):
 
         losses, grad_hidden = [], []
         for x, y in zip(hidden.to(dtype).split(chunk), targets.split(chunk), strict=True):
-            quick = dtype == torch.bfloat16 and _odds_in_bf16(x, y, weight[y], w_tiles, vocab_size)
-            loss, tiles, shares = quick or _softmax_of_wrong_tokens(
-                x, y, w_tiles, vocab_size, matmul
-            )
+            odds = dtype == torch.bfloat16 and _odds_in_bf16(x, y, weight[y], w_tiles, vocab_size)
+            loss, tiles, shares = odds or _softmax_by_tile(x, y, w_tiles, vocab_size, matmul)
             losses.append(loss)
             grad_hidden.append(_push_back(tiles, shares, x, w_tiles, turned, matmul))
         for tile in turned:
@@ -110,7 +100,7 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
-        factor = grad_loss / len(ctx.saved_tensors[0])  # brings in the loss scale, too
+        factor = grad_loss / len(ctx.saved_tensors[0])
         return *scaled_gradients(ctx, factor), *[None] * 5
 
 
@@ -135,13 +125,12 @@ def _odds_in_bf16(
     return F.softplus(others.log() + shift - target_logits), tiles, 1 / total.expand(len(tiles), -1)
 
 
-def _softmax_of_wrong_tokens(
+def _softmax_by_tile(
     x: Tensor, y: Tensor, w_tiles: list[Tensor], vocab_size: int, matmul: Matmul
 ) -> tuple[Tensor, list[Tensor], Tensor]:
     """Each token's loss, and the softmax with 0 at the targets, as `tiles[i] * shares[i]`."""
     wide = torch.promote_types(x.dtype, torch.float32)
     never = torch.finfo(wide).min  # a logit whose probability is 0
-    lift = FP16_LIFT if x.dtype == torch.float16 else 1
     target_logit = x.new_zeros((len(x), 1), dtype=wide)
     tiles, peaks, tops, start = [], [], [], 0
     for w in w_tiles:
@@ -154,33 +143,21 @@ def _softmax_of_wrong_tokens(
         peaks.append(logits.amax(1))
         softmax = torch.softmax(logits, 1, out=logits)  # of this tile alone
         tops.append(softmax.amax(1))  # the largest probability cannot underflow
-        tiles.append((softmax if lift == 1 else softmax.mul_(lift)).to(x.dtype))
+        tiles.append(softmax.to(x.dtype))
         start += len(w)
     # peak - log(top) is a tile's logsumexp. Measured from the target's logit, the target has 0.
     log_odds = torch.stack(peaks) - target_logit.T - torch.stack(tops).log()  # (tiles, chunk)
     log_odds = torch.cat([log_odds, torch.zeros_like(target_logit.T)])
-    return log_odds.logsumexp(0), tiles, log_odds.softmax(0)[:-1] / lift
+    return log_odds.logsumexp(0), tiles, log_odds.softmax(0)[:-1]
 
 
 def _push_back(
-    tiles: list[Tensor],
-    shares: Tensor,
-    x: Tensor,
-    w_tiles: list[Tensor],
-    grad_w_tiles: list[Tensor],
-    matmul: Matmul,
+    tiles: list, shares: Tensor, x: Tensor, w_tiles: list, grad_w_tiles: list, matmul: Matmul
 ) -> Tensor:
     """A linear layer's backward pass, tile by tile. Adds to grad_w_tiles, and returns x's."""
-    scale = _fp16_scale(x) if x.dtype == torch.float16 else shares.new_ones(())
     x_t, grad_x = x.T.contiguous(), shares.new_zeros(x.shape)
     for share, w, grad_w in zip(shares, w_tiles, grad_w_tiles, strict=True):
         tile = tiles.pop(0)  # (chunk, tile). Its share goes onto the smaller matrices instead.
         grad_x.addcmul_(matmul(tile, w), share[:, None])
-        grad_w.addcdiv_(matmul((x_t * (share * scale)).to(x.dtype), tile), scale)
+        grad_w += matmul((x_t * share).to(x.dtype), tile)
     return grad_x
-
-
-def _fp16_scale(x: Tensor) -> Tensor:
-    """As much as x.T @ tile has room for: the loss scaler could not cure an overflow here."""
-    worst = x.abs().sum(0, dtype=torch.float32).max()
-    return (2**15 / worst).clamp(max=2**15)

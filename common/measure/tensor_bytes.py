@@ -121,10 +121,9 @@ def _loss(step: Step, table: int) -> float:
             rows = chunk_tokens(step.tokens, vocab, step.model.emb_dim)
         elif step.on_cpu and step.size == 2 and step.on.tuned_kernels and not step.fp16:
             rows = min(step.tokens, BF16_CHUNK_TOKENS)
-        per_logit = step.size if step.on_cpu and step.on.tuned_kernels else _bytes_per_logit(step)
         # The head's gradient is made in 16 bits before it is added up. fp16 also rescales the head.
         copies = head_copy * (1 + (not step.on_cpu) * ((not step.model.lora_rank) + step.fp16))
-        return table * (not step.model.lora_rank) + copies + rows * vocab * per_logit
+        return table * (not step.model.lora_rank) + copies + rows * vocab * _bytes_per_logit(step)
     return head_copy + step.tokens * vocab * 12  # log_softmax's output, and two gradients
 
 
@@ -132,7 +131,7 @@ def _bytes_per_logit(step: Step) -> int:
     """loss.py holds a chunk's logits and their softmax, which for fp16 is in fp32."""
     if step.fp16:
         return 6
-    in_place = step.on.compile and step.on.tuned_kernels and step.size == 2
+    in_place = step.on.tuned_kernels and (step.on_cpu or (step.on.compile and step.size == 2))
     return step.size * (1 if in_place else 2)
 
 
