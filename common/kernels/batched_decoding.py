@@ -11,7 +11,7 @@ In the shapes, b is the number of rows in a pass, and n the number of new tokens
 """
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby, islice, takewhile
 from statistics import median
@@ -43,11 +43,15 @@ FEWEST_TO_PACK = 8  # prompts. Fewer do not repay a copy of the weights
 
 @dataclass
 class _Row:
-    number: int
     tokens: list[int]  # the prompt, and then the answer so far
     prompt_length: int
-    final_length: int  # unless it stops by itself
+    final_length: int  # unless it stops by itself, at one of the `ends`
+    ends: set[int]
     generator: torch.Generator = field(default_factory=torch.Generator)
+
+    def is_finished(self) -> bool:
+        has_stopped = len(self.tokens) > self.prompt_length and self.tokens[-1] in self.ends
+        return has_stopped or not 0 < len(self.tokens) < self.final_length
 
 
 def generate_many(
@@ -64,19 +68,13 @@ def generate_many(
     """
     ends, longest = set(end_tokens), model.cfg.context_length + 1
     decode = _one_at_a_time if why_not_batched(model) else _in_batches
-    rows = (
-        _Row(number, list(prompt), len(prompt), min(len(prompt) + max_new_tokens, longest))
-        for number, prompt in enumerate(prompts)
-    )
+    rows = (_Row(list(p), len(p), min(len(p) + max_new_tokens, longest), ends) for p in prompts)
     while group := list(islice(rows, READ_AHEAD)):
-        wanted = [row for row in group if 0 < row.prompt_length < row.final_length]
-        unfinished = {row.number for row in wanted}
-        finishing = decode(model, wanted, sampling, precision, ends)
+        work = decode(model, [row for row in group if not row.is_finished()], sampling, precision)
         for row in group:
-            while row.number in unfinished:
-                unfinished.remove(next(finishing).number)
+            while not row.is_finished():
+                next(work)
             yield row.tokens[row.prompt_length :]
-        finishing.close()
 
 
 def shared_opening(sequences: list[list[int]]) -> list[int]:
@@ -99,23 +97,21 @@ def why_not_batched(model: GPTModel) -> str:
 
 
 def _one_at_a_time(
-    model: GPTModel, rows: list[_Row], sampling: Sampling, precision: Precision, ends: set[int]
-) -> Generator[_Row, None, None]:
+    model: GPTModel, rows: list[_Row], sampling: Sampling, precision: Precision
+) -> Iterator[None]:
     for row in rows:
         room = row.final_length - row.prompt_length
-        for token in generate_tokens(model, row.tokens, room, sampling, precision):
-            row.tokens.append(token)
-            if token in ends:
-                break
-        yield row
+        tokens = generate_tokens(model, row.tokens, room, sampling, precision)
+        while not row.is_finished():
+            row.tokens.append(next(tokens))
+        yield
 
 
 def _in_batches(
-    model: GPTModel, rows: list[_Row], sampling: Sampling, precision: Precision, ends: set[int]
-) -> Generator[_Row, None, None]:
-    """Yields each row as it finishes."""
+    model: GPTModel, rows: list[_Row], sampling: Sampling, precision: Precision
+) -> Iterator[None]:
+    """Pauses after each pass, so that finished answers can be handed out."""
     usual = int(median(row.final_length for row in rows))
-
     packed = _packed_layers(model, precision) if len(rows) >= FEWEST_TO_PACK else {}
 
     def size(row: _Row) -> int:
@@ -131,7 +127,8 @@ def _in_batches(
                 batch.admit([waiting.popleft() for _ in range(min(free, len(waiting)))])
             else:
                 batch.step()
-            yield from batch.release(ends)
+            batch.release()
+            yield
         del batch  # before the next one takes as much memory
 
 
@@ -161,17 +158,15 @@ class _Batch:
         precision: Precision,
         packed: dict,
     ) -> None:
-        self.packed = packed
-        self.model, self.sampling, self.precision = model, sampling, precision
+        self.model, self.sampling, self.precision, self.packed = model, sampling, precision, packed
         self.rows: list[_Row] = []
         cfg, self.device = model.cfg, next(model.parameters()).device
         capacity = max(row.final_length for row in rows) - 1  # the last token is never read
         shape = (len(model.trf_blocks), 2, cfg.kv_heads, capacity, cfg.head_size)
-        dtype = precision.dtype
-        fitting = CACHE_BYTES // (torch.Size(shape).numel() * dtype.itemsize)
+        fitting = CACHE_BYTES // (torch.Size(shape).numel() * precision.dtype.itemsize)
         self.size = max(min(MOST_ROWS, fitting, len(rows)), 1)
         # Zeros, because a place that attention masks out must still hold a finite number.
-        self.cache = torch.zeros(self.size, *shape, dtype=dtype, device=self.device)
+        self.cache = torch.zeros(self.size, *shape, dtype=precision.dtype, device=self.device)
         if isinstance(model, Qwen3Model):
             angles = rope_angles(0, capacity, cfg.head_size, self.device, cfg)
             self.cos, self.sin = angles.cos().repeat(1, 2), torch.cat([-angles, angles], 1).sin()
@@ -207,16 +202,13 @@ class _Batch:
         starts = [len(row.tokens) - 1 for row in self.rows]
         self._pick(self.rows, self._hidden(0, [row.tokens[-1:] for row in self.rows], starts))
 
-    def release(self, ends: set[int]) -> Iterator[_Row]:
-        """The finished rows. The last row moves into each gap, so that a pass takes one slice."""
+    def release(self) -> None:
+        """Drop the finished rows. The last row moves into each gap, so a pass takes one slice."""
         for place, row in reversed(list(enumerate(self.rows))):
-            if row.tokens[-1] in ends or len(row.tokens) == row.final_length:
-                last = self.rows.pop()
-                if last is not row:
-                    own = slice(self.shared, len(last.tokens) - 1)
-                    self.cache[place, ..., own, :] = self.cache[len(self.rows), ..., own, :]
-                    self.rows[place] = last
-                yield row
+            if row.is_finished() and (last := self.rows.pop()) is not row:
+                own = slice(self.shared, len(last.tokens) - 1)
+                self.cache[place, ..., own, :] = self.cache[len(self.rows), ..., own, :]
+                self.rows[place] = last
 
     @torch.inference_mode()
     def _pick(self, rows: list[_Row], states: Tensor) -> None:
@@ -278,10 +270,8 @@ class _Batch:
         if turns and isinstance(attention, Qwen3Attention):
             turned = heads[:, :, : cfg.n_heads + cfg.kv_heads]
             queries, keys = turned.split([cfg.n_heads, cfg.kv_heads], 2)
-            pair, (cos, sin) = (
-                torch.cat([attention.q_norm(queries), attention.k_norm(keys)], 2),
-                turns,
-            )
+            pair = torch.cat([attention.q_norm(queries), attention.k_norm(keys)], 2)
+            cos, sin = turns
             turned.copy_((pair * cos).addcmul_(pair.roll(cfg.head_size // 2, -1), sin))
         return heads[:, :, : cfg.n_heads], heads[:, :, cfg.n_heads :].unflatten(2, (2, -1))
 

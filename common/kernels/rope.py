@@ -47,12 +47,8 @@ def fused_heads(layer: Qwen3Attention, qkv: Tensor, start: int) -> tuple[Tensor,
     tables, eps = (torch.cat([cos, cos], -1), torch.cat([sin, -sin], -1)), None
     if isinstance(layer.q_norm, nn.RMSNorm):
         norms, eps = (layer.q_norm, layer.k_norm), layer.q_norm.eps or NORM_EPS
-        gains = torch.cat(
-            [
-                norm.get_parameter("weight").expand(count, -1)
-                for norm, count in zip(norms, counts, strict=True)
-            ]
-        )
+        q_gain, k_gain = (norm.get_parameter("weight") for norm in norms)
+        gains = torch.cat([q_gain.expand(cfg.n_heads, -1), k_gain.expand(cfg.kv_heads, -1)])
         tables = tables[0] * gains, tables[1] * gains  # (n, heads of queries and keys, head_dim)
     return _Heads.apply(qkv.unflatten(-1, (-1, cfg.head_size)), *tables, counts, eps)
 
