@@ -2,7 +2,7 @@
 
 import json
 from argparse import Namespace
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -10,24 +10,22 @@ import torch
 
 from common.config import PRESETS
 from common.display.plot import new_axes, save_chart
-from common.measure.counts import COMPILED_NOTE, count_cells
+from common.measure.counts import count_cells
 from common.measure.memory import gigabytes, total_bytes
 from common.measure.ratio import Ratio, paired_ratio
 from common.precision import Hardware
 from common.support.errors import UserError
 from common.support.storage import write_text
 
-from .climbing.rungs import Flags, Rung, as_words, build_rungs, find_rung, place_rungs
+from .climbing.rungs import Flags, Rung, as_words, build_rungs, footnotes, only_rung, place_rungs
+from .climbing.rungs import find_rung as find_rung  # Release 0.2 had it here.
 from .launch import DDP, TUNED, progress, table
-from .paired.turns import Contestant, started_script, take_turns, unresolved_note
-
-__all__ = ["Flags", "Rung", "as_words", "build_rungs", "find_rung", "place_rungs"]  # as released
+from .paired.turns import MOST_SECONDS, Contestant, started_script, take_turns, unresolved_note
 
 # How far a rung's losses may lie from those of the rung below, as a share of them. About ten times
 # the gaps that rounding made on a CPU. TF32 and fp16 were never measured, and are given bf16's.
 TOLERANCE = {"fp32": 2e-6, "tf32": 2e-4, "fp16": 2e-4, "bf16": 2e-4, "fp8": 1e-3}
 TOLERANCE_STEPS = 6  # later, the runs' rounding errors have grown apart
-MOST_SECONDS = 180  # A rung's turns end after so long, resolved or not.
 TOTAL = "all together"
 
 
@@ -36,10 +34,7 @@ def climb_ladder(hardware: Hardware, device: torch.device, args: Namespace) -> N
     args.seconds = args.seconds or MOST_SECONDS
     shape, args.batch = choose_shape(hardware, device, args)
     rungs = build_rungs(hardware, args)
-    names = [rung.name for rung in rungs]
-    chosen = [rungs[find_rung(args.only, names)]] if args.only else rungs[1:]
-    if args.only and chosen[0].blocked:
-        raise UserError(f"{chosen[0].name} cannot be measured here: {chosen[0].blocked}.")
+    chosen = [only_rung(args.only, rungs)] if args.only else rungs[1:]
     args.out.mkdir(parents=True, exist_ok=True)
 
     total = Rung(TOTAL, {})  # The top rung against the lowest, which checks the gains' product.
@@ -102,8 +97,7 @@ def measure(rung: Rung, shape: Flags, args: Namespace) -> dict:
     upper = replace(rung, below=lower, flags=shape | rung.flags)
     lower.flags["dropout"] = upper.flags["dropout"]
     progress(f"{rung.name} ...")
-    with ExitStack() as stack:
-        below, above = (_start(stack, side, args.device) for side in (lower, upper))
+    with _started(lower, args.device) as below, _started(upper, args.device) as above:
         counts = _count(lower, below, args.device), _count(upper, above, args.device)
         below.warm_up(args.steps)
         above.warm_up(args.steps)
@@ -114,28 +108,26 @@ def measure(rung: Rung, shape: Flags, args: Namespace) -> dict:
 
     reference, batch = lower.losses, upper.flags["batch_size"]
     if batch != lower.flags["batch_size"]:  # Other batches have other losses.
-        with ExitStack() as stack:
-            same_batches = _start(stack, lower, args.device, batch_size=batch)
+        with _started(lower, args.device, batch_size=batch) as same_batches:
             same_batches.run(TOLERANCE_STEPS)
             reference = same_batches.losses()
     first = judge(lower, lower, lower.losses) | counts[0] | _size(lower)
     return judge(upper, lower, reference) | counts[1] | _size(upper) | {"below": first}
 
 
-def _start(stack: ExitStack, rung: Rung, device: str, **changes: object) -> Contestant:
+def _started(rung: Rung, device: str, **changes: object) -> AbstractContextManager[Contestant]:
     flags: dict = rung.flags | changes | {"device": device}
     flags["micro_batch_size"] = flags["batch_size"] // rung.ranks
     script, tokens = DDP if rung.ranks > 1 else TUNED, flags["batch_size"] * flags["context_length"]
-    return stack.enter_context(started_script(script, as_words(flags), tokens, rung.ranks))
+    return started_script(script, as_words(flags), tokens, rung.ranks)
 
 
 def _count(rung: Rung, contestant: Contestant, device: str) -> dict:
     """The compiler and CUDA graphs hide their kernels, so such a step is counted without them."""
-    with ExitStack() as stack:
-        if rung.flags["compile"] or rung.flags["cuda_graphs"]:
-            contestant = _start(stack, rung, device, compile=False, cuda_graphs=False)
-        contestant.run(1)  # The first step also makes AdamW's averages.
-        return contestant.count(as_if_compiled=bool(rung.flags["compile"]))
+    hidden, same = rung.flags["compile"] or rung.flags["cuda_graphs"], nullcontext(contestant)
+    with _started(rung, device, compile=False, cuda_graphs=False) if hidden else same as counted:
+        counted.run(1)  # The first step also makes AdamW's averages.
+        return counted.count(as_if_compiled=bool(rung.flags["compile"]))
 
 
 def _size(rung: Rung) -> dict:
@@ -172,27 +164,16 @@ def describe(results: list[dict]) -> str:
     ran, rows = [r for r in results if "skipped" not in r], []
     for r in ran:
         name = r["name"] if r["shape"] == ran[0]["shape"] else f"{r['name']} ({r['shape']})"
+        name += "" if r["kept"] else " *"
         gain, loss = "", ""
         if r["pairs"]:
             gain = str(Ratio(r["gain"], r["low"], r["high"], r["pairs"]))
             loss = {True: "matches", False: "DIFFERS", None: "other masks"}[r["loss_matches"]]
-        cells = (
-            f"{r['milliseconds']:,.1f}",
-            gain,
-            *count_cells(r),
-            gigabytes(r["peak_memory_bytes"]),
-        )
-        rows.append((name + ("" if r["kept"] else " *"), *cells, loss))
+        peak = gigabytes(r["peak_memory_bytes"])
+        rows.append((name, f"{r['milliseconds']:,.1f}", gain, *count_cells(r), peak, loss))
     header = ("Rung", "ms a step", "Gain in tokens/s", "GFLOPs", "GB moved", "Kernels", "Peak")
-    notes = ["Each gain is on the rung below, with its 95% interval. Compiling is not timed."]
-    if not all(r["kept"] for r in ran):
-        notes += [
-            "* Not 01's default here, or another shape. The next rung is measured without it."
-        ]
-    if not all(r["counts_are_exact"] for r in ran):
-        notes += [COMPILED_NOTE]
-    notes += [f"Not run: {r['name']} ({r['skipped']})" for r in results if "skipped" in r]
-    return "\n".join([table((*header, "Loss"), rows), "", *notes])
+    about = "Each gain is on the rung below, with its 95% interval. Compiling is not timed."
+    return "\n".join([table((*header, "Loss"), rows), "", about, *footnotes(results)])
 
 
 def draw(results: list[dict], title: str, path: Path) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 
 from common.config import Speedups
 from common.flags.options import flag
+from common.measure.counts import COMPILED_NOTE
 from common.planning.speedups import COMPILE_FROM_FLOPS, default_speedups, why_not
 from common.precision import Hardware, PrecisionError, choose_precision
 from common.support.errors import UserError
@@ -104,3 +105,18 @@ def find_rung(word: str, names: list[str]) -> int:
         if index and word.lower() in name.lower():
             return index
     raise UserError(f"--only {word} names no rung. Choose from: {'; '.join(names[1:])}.")
+
+
+def only_rung(word: str, rungs: list[Rung]) -> Rung:
+    rung = rungs[find_rung(word, [rung.name for rung in rungs])]
+    if rung.blocked:
+        raise UserError(f"{rung.name} cannot be measured on this device: {rung.blocked}.")
+    return rung
+
+
+def footnotes(results: list[dict]) -> list[str]:
+    """For a table of rungs, timed or counted."""
+    stepped_over = "* Not 01's default here, or another shape. The next rung goes without it."
+    notes = [stepped_over] if not all(r.get("kept", True) for r in results) else []
+    notes += [COMPILED_NOTE] if not all(r.get("counts_are_exact", True) for r in results) else []
+    return notes + [f"Left out: {r['name']} ({r['skipped']})" for r in results if "skipped" in r]

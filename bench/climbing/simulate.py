@@ -12,20 +12,13 @@ from functools import cache
 
 from common.config import PRESETS, ModelConfig, Speedups
 from common.measure.cards import card_limits, find_card
-from common.measure.counts import (
-    COMPILED_NOTE,
-    Kernel,
-    count_cells,
-    left_by_a_perfect_compiler,
-    totals,
-)
+from common.measure.counts import Kernel, count_cells, left_by_a_perfect_compiler, totals
 from common.measure.flops import known_peak
 from common.precision import Hardware, Precision, choose_precision
-from common.support.errors import UserError
 
 from ..launch import table
 from .described_step import described_kernels
-from .rungs import Rung, build_rungs, find_rung
+from .rungs import Rung, build_rungs, footnotes, only_rung
 
 BOOK_BATCH, BOOK_LARGER_BATCH, BOOK_DROPOUT = 8, 32, 0.1
 BOOK_ON_AN_A100 = {  # tokens a second, from rasbt/LLMs-from-scratch, ch05/10_llm-training-speed
@@ -41,6 +34,15 @@ BOOK_ON_AN_A100 = {  # tokens a second, from rasbt/LLMs-from-scratch, ch05/10_ll
     "vocabulary padding": 127_345,
     "larger batch": 142_156,
 }
+ABOUT_THE_BOUNDS = """\
+Nothing ran on this card. Each kernel is charged the longer of its FLOPs at the card's
+published peak and its bytes at the card's bandwidth, so a real run is slower. The ratio
+is that of the bound to the bound of the rung below. It cannot see the cost of starting
+a kernel, of the copy to the card, or of an odd vocabulary's part-filled tiles.
+Whether a step fits in the card's memory is for plan.py to say."""
+ABOUT_THE_BOOK = """
+The book casts its whole model to bf16, which moves fewer bytes than 01's autocast.
+So compare its figures with the column for all bf16."""
 cached_kernels = cache(described_kernels)  # Several rungs have the same kernels.
 
 
@@ -83,65 +85,37 @@ def simulate_ladder(args: Namespace) -> None:
         if not rung.blocked and (rung.flags["recompute_gelu"] or rung.flags["precision"] == "fp8"):
             rung.blocked = "it is not 01's default on a GPU, and only a real run can count it"
     if args.only:
-        chosen = rungs[find_rung(args.only, [rung.name for rung in rungs])]
-        if chosen.blocked:
-            raise UserError(f"{chosen.name} has no bound on this card: {chosen.blocked}.")
+        chosen = only_rung(args.only, rungs)
         rungs = [chosen.below or chosen, chosen]
 
-    bounds = {rung.name: bound(rung, cfg, hardware) for rung in rungs if not rung.blocked}
-    results = []
+    results: dict[str, dict] = {}
     for rung in (rung for rung in rungs if not rung.blocked):
-        own = bounds[rung.name]
-        below = bounds.get(rung.below.name, own) if rung.below else own
-        gain = own["tokens_per_second_bound"] / below["tokens_per_second_bound"]
-        result = {"name": rung.name, "kept": rung.kept, "batch_size": rung.flags["batch_size"]}
-        result |= own | {"gain": gain, "low": gain, "high": gain}  # No noise touches a count.
+        about = {"name": rung.name, "kept": rung.kept, "batch_size": rung.flags["batch_size"]}
+        results[rung.name] = result = about | bound(rung, cfg, hardware)
+        below = results.get((rung.below or rung).name, result)
+        gain = result["tokens_per_second_bound"] / below["tokens_per_second_bound"]
+        result |= {"gain": gain, "low": gain, "high": gain}  # No noise touches a count.
         if as_in_the_book and rung.name in BOOK_ON_AN_A100:
             result["book_tokens_per_second"] = BOOK_ON_AN_A100[rung.name]
             if rung.flags["precision"] == "bf16":
                 cast = bound(rung, cfg, hardware, cast_model=True)
                 result["cast_model_bound"] = cast["tokens_per_second_bound"]
-        results.append(result)
 
     title = f"Upper bounds for {hardware.name}: {preset}, context {cfg.context_length:,}"
-    skipped = [{"name": rung.name, "skipped": rung.blocked} for rung in rungs if rung.blocked]
-    record = {"title": title, "hardware": vars(hardware), "rungs": results, "skipped": skipped}
+    record: dict = {"title": title, "hardware": vars(hardware), "rungs": [*results.values()]}
+    record["skipped"] = [{"name": r.name, "skipped": r.blocked} for r in rungs if r.blocked]
     print(json.dumps(record, indent=1) if args.json else _describe(record, as_in_the_book))
 
 
 def _describe(record: dict, with_the_book: bool) -> str:
-    def speed(result: dict, key: str) -> str:
-        return f"{result[key]:,.0f}" if result.get(key) else ""
-
     header = ["Rung", "Batch", "GFLOPs", "GB moved", "Kernels", "Tokens/s, at most", "Ratio"]
     book = {"cast_model_bound": "At most, all bf16", "book_tokens_per_second": "The book measured"}
-    book = book if with_the_book else {}
-    rows = [
-        (
-            r["name"] + ("" if r["kept"] else " *"),
-            r["batch_size"],
-            *count_cells(r),
-            speed(r, "tokens_per_second_bound"),
-            f"{r['gain']:.2f}x",
-            *(speed(r, key) for key in book),
-        )
-        for r in record["rungs"]
-    ]
-    notes = [
-        "Nothing ran on this card. Each kernel is charged the longer of its FLOPs at the card's",
-        "published peak and its bytes at the card's bandwidth, so a real run is slower. The ratio",
-        "is that of the bound to the bound of the rung below. It cannot see the cost of starting",
-        "a kernel, of the copy to the card, or of an odd vocabulary's part-filled tiles.",
-        "Whether a step fits in the card's memory is for plan.py to say.",
-    ]
-    if not all(r["kept"] for r in record["rungs"]):
-        notes += ["* Not 01's default in a long run, so the next rung is counted without it."]
-    if not all(r["counts_are_exact"] for r in record["rungs"]):
-        notes += [COMPILED_NOTE]
-    if with_the_book:
-        notes += [
-            "The book casts its whole model to bf16, which moves fewer bytes than 01's autocast.",
-            'So compare its figures with "all bf16".',
-        ]
-    notes += [f"Left out: {r['name']} ({r['skipped']})" for r in record["skipped"]]
-    return "\n".join([record["title"], "", table([*header, *book.values()], rows), "", *notes])
+    book, rows = book if with_the_book else {}, []
+    for r in record["rungs"]:
+        name = r["name"] + ("" if r["kept"] else " *")
+        speeds = [f"{r['tokens_per_second_bound']:,.0f}", f"{r['gain']:.2f}x"]
+        speeds += [f"{r[key]:,.0f}" if key in r else "" for key in book]
+        rows.append((name, r["batch_size"], *count_cells(r), *speeds))
+    about = ABOUT_THE_BOUNDS + (ABOUT_THE_BOOK if with_the_book else "")
+    lines = [record["title"], "", table([*header, *book.values()], rows), "", about]
+    return "\n".join(lines + footnotes(record["rungs"] + record["skipped"]))
