@@ -70,24 +70,21 @@ def from_book(state: State, label: str, n_heads: int | None) -> tuple[ModelConfi
             f"{label} is a classifier: its out_head has {len(head)} outputs, not one for each "
             "token. Give the language model that it was fine-tuned from."
         )
+    width = embedding.shape[1]
+    if not (n_heads := n_heads or GPT2_HEADS.get(width)):
+        raise UserError(f"{label} does not record its number of attention heads. Give --n-heads.")
+    if width % n_heads:
+        raise UserError(f"--n-heads {n_heads} does not divide the width of {label}, {width}.")
     cfg = ModelConfig(
         vocab_size=len(embedding),
         context_length=len(positions),
-        emb_dim=embedding.shape[1],
-        n_heads=_head_count(embedding.shape[1], n_heads, label),
+        emb_dim=width,
+        n_heads=n_heads,
         n_layers=len({name.split(".")[1] for name in weights if name.startswith("trf_blocks.")}),
         qkv_bias="trf_blocks.0.att.qkv.bias" in weights,
         tie_head=head.data_ptr() == embedding.data_ptr(),
     )
     return cfg, weights
-
-
-def _head_count(width: int, given: int | None, label: str) -> int:
-    if not (n_heads := given or GPT2_HEADS.get(width)):
-        raise UserError(f"{label} does not record its number of attention heads. Give --n-heads.")
-    if width % n_heads:
-        raise UserError(f"--n-heads {n_heads} does not divide the width of {label}, {width}.")
-    return n_heads
 
 
 def to_book(cfg: ModelConfig, weights: State) -> State:

@@ -63,17 +63,17 @@ class RunFolder:
 
     def claim(self) -> None:
         """Lock the folder for this run, and make sure that all ranks see the same one."""
-        marker = self.world.gather(self.path / f".shared-{uuid.uuid4().hex}")[0].name
+        marker = self.path / self.world.gather(f".shared-{uuid.uuid4().hex}")[0]
         with self.world.fail_together():
             if self.world.is_main:
                 self._acquire()
-                (self.path / marker).touch()
+                marker.touch()
         try:
             with self.world.fail_together():
-                self._wait_for(self.path / marker)
+                self._wait_for(marker)
         finally:
             if self.world.is_main:
-                (self.path / marker).unlink()
+                marker.unlink()
 
     def _acquire(self) -> None:
         try:

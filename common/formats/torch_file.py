@@ -62,10 +62,7 @@ def _load_beside_objects(path: Path) -> Any:
     with suppress(Exception):  # the loading below says what is wrong with the file
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     with torch.serialization.safe_globals([(_Unloaded, name) for name in names]):
-        contents = load_torch_file(path)
-    if isinstance(contents, _Unloaded):
-        raise _holds_objects(path)
-    return contents
+        return load_torch_file(path)
 
 
 def load_torch_file(path: Path, mapped: bool = False) -> Any:
@@ -78,15 +75,20 @@ def load_torch_file(path: Path, mapped: bool = False) -> Any:
             # torch skips such an entry, and returns whatever was in memory.
             if any(e.file_size and e.external_attr & FOLDER_ATTRIBUTE for e in archive.filelist):
                 raise ValueError("its directory calls a tensor a folder")
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+        contents = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+        if not isinstance(contents, _Unloaded):
+            return contents
+    except pickle.UnpicklingError as error:
+        if "GLOBAL" not in str(error) and _Unloaded.__name__ not in str(error):
+            raise DamagedFile(path, "unreadable") from None  # torch's advice here is unsafe
     except Exception as error:  # a broken archive or pickle can raise nearly anything
         if isinstance(error, PermissionError) or is_out_of_memory(error):
             raise
-        if not isinstance(error, pickle.UnpicklingError):
-            raise DamagedFile(path, first_line(error).partition(". ")[0]) from None
-        if "GLOBAL" not in str(error) and _Unloaded.__name__ not in str(error):
-            raise DamagedFile(path, "unreadable") from None  # torch's advice here is unsafe
-        raise _holds_objects(path) from None
+        raise DamagedFile(path, first_line(error).partition(". ")[0]) from None
+    raise UserError(
+        f"{path} holds pickled Python objects, and loading them would run their code. "
+        "Save the weights alone: torch.save(model.state_dict(), path)."
+    )
 
 
 def peek(*files: Path) -> dict:
@@ -95,10 +97,3 @@ def peek(*files: Path) -> dict:
         with suppress(Exception):  # what is missing or damaged is reported when it is loaded
             return dict(torch.load(file, "cpu", weights_only=True, mmap=True))
     return {}
-
-
-def _holds_objects(path: Path) -> UserError:
-    return UserError(
-        f"{path} holds pickled Python objects, and loading them would run their code. "
-        "Save the weights alone: torch.save(model.state_dict(), path)."
-    )
