@@ -77,6 +77,8 @@ FORMS = {  # a record, what the model sees (with . for the end token), and what 
     ),
     "preferences": ({"prompt": "Q", "output": "A", "rejected": "B"}, ASKED, "field rejected in 2"),
     "two answers": ({"prompt": "Q", "output": "A", "answer": "B"}, ASKED, "field answer in 2"),
+    "beside turns": ({"prompt": [user("Q")], "input": "I", "output": "A"}, ASKED, "fields beside"),
+    "an odd history": ({"prompt": "Q", "history": ["H"], "output": "A"}, ASKED, "field history"),
     "a picture": ({"messages": [user(PICTURE), bot("A")]}, ASKED, "image_url part in 2"),
     "a name": ({"messages": [user("Q", name="Al"), bot("A")]}, ASKED, "turn's field name in 2"),
     "a last question": ({"messages": [user("Q"), bot("A"), user("R")]}, ASKED, "after the last"),
@@ -99,7 +101,7 @@ def test_nothing_in_a_record_is_dropped_in_silence(form):
 
 def test_the_rules_of_release_0_4_give_the_tokens_and_the_split_that_it_gave():
     rows = [form[0] for form in FORMS.values()] + pairs(range(12))
-    assert opened(rows, reader=3).fingerprint[:16] == "6b5e1a1bb0444111"  # what 0.4 itself gives
+    assert opened(rows, reader=3).fingerprint[:16] == "7e58d575a1bd443c"  # what 0.4 itself gives
 
 
 def test_a_refusal_names_the_true_cause():

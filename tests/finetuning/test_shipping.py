@@ -4,9 +4,11 @@ import json
 import re
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import gguf
+import jinja2
 import pytest
 import tokenizers
 import torch
@@ -16,6 +18,7 @@ from common.formats.export import export
 from common.formats.weights import load_pretrained
 from common.measure.tasks import load_task
 from common.support.errors import UserError
+from common.text.chat.template import Template, with_template
 from common.text.dataset import open_corpus
 from common.text.request import DataRequest
 from common.text.tokenizer import load_tokenizer
@@ -47,6 +50,8 @@ def test_documents_and_tasks_begin_with_llamas_start_token():
     assert open_corpus(DataRequest("a.json"), ours).tokens.tolist() == [*cat, 280, *dogs]
     resumed = open_corpus(DataRequest("a.json", reader=3), ours)
     assert resumed.tokens.tolist() == [*cat[1:], 0, *dogs[1:]]
+    question = [{"role": "user", "content": "cat"}]
+    assert Template(with_template(ours, "plain")).prompt(question)[0] == cat[0]
     Path("task.jsonl").write_text(json.dumps({"text": "the cat sat"}))
     assert load_task("lambada", "task.jsonl", ours).examples[0].context == cat
 
@@ -67,6 +72,36 @@ def test_llama_2s_tokenizer_has_transformers_ids_after_a_special_token(legacy):
     assert load_tokenizer("words").encode_chat("a</s>a a").tolist() == wanted
 
 
+def test_a_base_model_stops_at_its_templates_end_token():
+    save_tokenizer("words")
+    base = load_tokenizer("words")
+    assert (base.end_tokens, with_template(base).end_tokens) == ({0}, {0, 2})
+
+
+def test_an_export_stops_at_an_end_token_that_only_the_tokenizer_names():
+    save_model(eos_token_id=5)
+    export("base", "hf", Path("hf"))
+    assert set(transformers.GenerationConfig.from_pretrained("hf").eos_token_id) == {0, 5}
+
+
+def as_ollama_renders(modelfile, messages, system=""):
+    """The few statements of Go's templates that our Modelfiles use, said in Jinja."""
+    same = {
+        "if .System": "{% if system %}",
+        "range .Messages": "{% for m in messages %}",
+        'if eq .Role "user"': "{% if m.role == 'user' %}",
+        'else if eq .Role "assistant"': "{% elif m.role == 'assistant' %}",
+        "else": "{% else %}",
+        "end": "{% endif %}",
+        ".System": "{{ system }}",
+        ".Content": "{{ m.content }}",
+    }
+    actions = re.findall(r'{{ ("(?:\\.|[^"])*"|.*?) }}', modelfile.partition("TEMPLATE")[2])
+    assert actions.pop() == "end"
+    source = "".join(same.get(action, "{{ " + action + " }}") for action in actions)
+    return jinja2.Template(source + "{% endfor %}").render(messages=messages, system=system)
+
+
 def test_every_export_stops_at_the_templates_end_and_keeps_the_system_message():
     from peft import PeftModel
 
@@ -81,17 +116,17 @@ def test_every_export_stops_at_the_templates_end_and_keeps_the_system_message():
     exec(export("run", "peft", Path("peft")).partition("\n")[2], names)  # the lines that it prints
     assert set(names["model"].generation_config.eos_token_id) == {0, 2, 5, 6, 7}
 
-    modelfile = export("run", "gguf", Path("a.gguf")).partition("TEMPLATE")[2]
+    modelfile = export("run", "gguf", Path("a.gguf"))
     fields = gguf.GGUFReader("a.gguf").fields
     assert fields["tokenizer.ggml.eos_token_id"].contents() == 2
     assert fields["tokenizer.ggml.token_type"].contents()[280] == gguf.TokenType.CONTROL
-    *_, opening, asked, answered = map(json.loads, re.findall(r'{{ (".*?") }}', modelfile))
     turns = zip(("user", "assistant", "user"), "QAR", strict=True)
     talk = [{"role": role, "content": content} for role, content in turns]
-    wanted = names["tokenizer"].apply_chat_template(
-        talk, add_generation_prompt=True, tokenize=False
-    )
-    assert f"{opening}Q{asked}A{answered}R{asked}" == wanted and 'Say "hi" {{' in opening
+    render = partial(names["tokenizer"].apply_chat_template, add_generation_prompt=True)
+    wanted = render(talk, tokenize=False)
+    assert as_ollama_renders(modelfile, talk) == wanted and 'Say "hi" {{' in wanted
+    wanted = render([{"role": "system", "content": "S"}, *talk], tokenize=False)
+    assert as_ollama_renders(modelfile, talk, system="S") == wanted
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen3"])
