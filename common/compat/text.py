@@ -11,13 +11,13 @@ from ..support.storage import cache_folder
 from ..text.corpus import NAMED_TEXTS, Source, builtin_text
 from ..text.corpus import find_sources as _find_sources
 from ..text.dataset import Corpus, open_corpus
-from ..text.documents import GUTENBERG_MARKER, Progress, Tally, read_text, without_gutenberg
+from ..text.documents import GUTENBERG_MARKER, without_gutenberg
 from ..text.readers.fields import MAX_RECORD_CHARS as MAX_JSON_LINE
 from ..text.readers.json_records import json_records, looks_like_json_lines
 from ..text.readers.textfile import BINARY_FORMATS, BLOCK_BYTES, BOMS, read_blocks
 from ..text.request import DataRequest
-from ..text.token_cache import LARGE_FILE_BYTES, PIECE_CHARS, SAFE_CUT, encode_stream
-from ..text.tokenizer import END_OF_TEXT, Tokenizer
+from ..text.token_cache import LARGE_FILE_BYTES, PIECE_CHARS, SAFE_CUT, encode_stream, read_corpus
+from ..text.tokenizer import Tokenizer
 from ..text.tokens import TokenChain
 
 FORMAT_VERSION = 1
@@ -26,18 +26,6 @@ TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".jsonl", ".ndjson")
 
 def find_sources(names: Sequence[str]) -> tuple[list[Source], list[str]]:
     return _find_sources(names, reader=1)
-
-
-def read_corpus(
-    sources: Sequence[Source], encoding: str | None, progress: Progress, dropped: Progress
-) -> Iterator[str]:
-    before_the_first = END_OF_TEXT
-    for source in sources:
-        tally = Tally()
-        for block in read_text(source, DataRequest(encoding=encoding, reader=1), tally, progress):
-            yield str(block).removeprefix(before_the_first)
-            before_the_first = ""
-        dropped(tally.dropped)
 
 
 def json_texts(blocks: Iterable[str], label: str) -> Iterator[str]:

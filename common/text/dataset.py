@@ -19,7 +19,6 @@ from .wording import some_of
 
 IN_MEMORY_TOKENS = 2**23
 FINGERPRINT_WINDOWS = 1024
-REUSED = "tokens reused from the cache"
 FLATTERED = "so the validation loss will flatter the model"
 
 
@@ -133,9 +132,6 @@ def _read_sources(
 ) -> Corpus:
     label = some_of(request.data, 3 if len(request.data) <= 3 else 1)
     tokenizer = tokenizer.for_documents if request.reader > 4 else tokenizer
-    old = first_releases_tokens(sources, request, tokenizer) if request.reader == 1 else None
-    if old is not None:
-        return Corpus(old[: request.max_tokens], digest(old), label, [*notes, REUSED])
     limit = request.max_tokens or 2**62
     files = _tokenise(sources, request, tokenizer, limit)
     chain = TokenChain([file.shard for file in files], tokenizer.vocab_size)[:limit]
@@ -145,7 +141,9 @@ def _read_sources(
         notes.append(f"stopped at {limit:,} tokens, in file {len(files)} of {len(sources)}")
     notes += _reading_notes(files, request)
     tokens: Tokens = np.asarray(chain) if len(chain) <= IN_MEMORY_TOKENS else chain
-    if isinstance(tokens, np.ndarray) or request.reader == 1:
+    if request.reader == 1:
+        fingerprint = files[0].checksum
+    elif isinstance(tokens, np.ndarray):
         fingerprint = digest(tokens)
     else:  # too many to read them all
         whole = [file.checksum for file in (files[:-1] if is_cut else files)]
@@ -161,10 +159,12 @@ def _tokenise(
     sources: list[Source], request: DataRequest, tokenizer: Tokenizer, limit: int
 ) -> list[FileTokens]:
     """The first files, which together have `limit` tokens or more."""
+    if request.reader == 1:
+        return [first_releases_tokens(sources, request, tokenizer)]
     files, total, size = [], 0, sum(source.size for source in sources)
     with tqdm(None, "Tokenising", size, unit="B", unit_scale=True, delay=1, disable=None) as bar:
         for source in map(Source.fetched, sources):
-            if request.reader > 1 and (shard := find_shard(source, tokenizer.vocab_size)):
+            if shard := find_shard(source, tokenizer.vocab_size):
                 file = checked_shard(shard, tokenizer)
             else:
                 file = cached_tokens(source, request, tokenizer, limit - total + 1, bar.update)
@@ -201,7 +201,7 @@ def _reading_notes(files: list[FileTokens], request: DataRequest) -> list[str]:
         )
     if reused := sum(file.reused for file in files):
         some = f" for {reused:,} of {len(files):,} files" if reused < len(files) else ""
-        notes.append(REUSED + some)
+        notes.append(f"tokens reused from the cache{some}")
     for fields in dict.fromkeys(tuple(tally.fields) for tally in tallies.values() if tally.fields):
         names = [name for name, tally in tallies.items() if tuple(tally.fields) == fields]
         notes.append(f"took the field {' + '.join(map(repr, fields))} of {some_of(names, 1)}")

@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
@@ -31,6 +31,7 @@ PIECE_CHARS = 200_000  # twice this stays below the run of spaces at which tikto
 CONTEXT_CHARS = 256
 CUTS_TO_TRY = 20
 LARGE_FILE_BYTES = 2**25
+MISSING_OR_DAMAGED = OSError, ValueError, KeyError, TypeError
 # GPT-2's tokenizer never merges across these places: after a word, and before <|endoftext|>.
 SAFE_CUT = re.compile(r"(?<=\S)[ \t\n]|(?<=[^\W_])[,.。，]|<\|endoftext\|>")
 
@@ -41,13 +42,13 @@ def cached_tokens(
     """The file's tokens: all of them, or at least `enough`."""
     content, suffix = content_hash(source), format_suffix(source.path.name)
     reading: tuple = (suffix, request.encoding, list(request.text_field))
-    if request.reader == 1 or (request.reader > 2 and suffix in MAYBE_RECORDS):
+    if request.reader > 2 and suffix in MAYBE_RECORDS:
         reading += (min(request.reader, 3 if suffix == ".json" else 4),)  # when it last changed
     key = checksum(ascii((tokenizer.fingerprint, reading, content)))[:32]
     path = cache_folder(f"tokens-v{FORMAT_VERSION}") / f"{key}.bin"
 
     def from_the_cache() -> FileTokens | None:
-        with suppress(OSError, ValueError, KeyError, TypeError):  # missing or damaged
+        with suppress(*MISSING_OR_DAMAGED):
             record = _checked_record(path)
             tally = Tally(**record["tally"])
             # What a folder may skip is refused when it is named, and reading it says why.
@@ -63,35 +64,63 @@ def cached_tokens(
     with cache_lock(path):
         if found := from_the_cache():  # another process has just built it
             return found
-        tally, digest, count = Tally(), hashlib.sha256(), 0
-        # Syncing many small files is slow, and the checksum shows what a power cut has lost.
-        with atomic_write(path, sync=False) as file:
-            blocks = read_text(source, request, tally, progress)
-            for tokens in _tokens_of(blocks, tokenizer, source.label):
-                file.write(tokens.data)
-                digest.update(tokens.data)
-                if (count := count + len(tokens)) > enough:
-                    break
-            if content_hash(source) != content:
-                raise UserError(f"{source.label} changed while it was read. Start again.")
-        shard = Shard(path, source.label, count, dtype=tokenizer.dtype.str)
-        record = {"format_version": FORMAT_VERSION, "tokens": count, "dtype": shard.dtype}
-        record |= {"sha256": digest.hexdigest(), "whole": count <= enough, "tally": asdict(tally)}
-        with atomic_write(path.with_suffix(".json"), sync=False) as file:
-            file.write(json.dumps(record).encode())
-    return FileTokens(shard, digest.hexdigest(), key, tally)
+        tally = Tally()
+        tokens = _tokens_of(read_text(source, request, tally, progress), tokenizer, source.label)
+        record = _write_tokens(path, tokens, enough)
+        record["dtype"] = tokenizer.dtype.str
+        if content_hash(source) != content:
+            raise UserError(f"{source.label} changed while it was read. Start again.")
+        _write_record(path, record | {"format_version": FORMAT_VERSION, "tally": asdict(tally)})
+    shard = Shard(path, source.label, record["tokens"], dtype=tokenizer.dtype.str)
+    return FileTokens(shard, record["sha256"], key, tally)
 
 
 def first_releases_tokens(
     sources: list[Source], request: DataRequest, tokenizer: Tokenizer
-) -> np.ndarray | None:
-    """Release 0.1 cached a whole corpus as one file."""
+) -> FileTokens:
+    """Release 0.1 tokenised all the files as one text, and cached them as one."""
     contents = [(content_hash(source), source.path.suffixes[-2:]) for source in sources]
     key = checksum(repr((tokenizer.fingerprint, request.encoding, contents)))[:32]
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        _checked_record(path := cache_root() / "tokens-v1" / f"{key}.bin")
-        return np.memmap(path, tokenizer.dtype, mode="r")
-    return None
+    path, dropped = cache_folder("tokens-v1") / f"{key}.bin", list[int]()
+    try:
+        record, reused = _checked_record(path), True
+    except MISSING_OR_DAMAGED:
+        with cache_lock(path):
+            text = read_corpus(sources, request.encoding, int, dropped.append)
+            record, reused = _write_tokens(path, encode_stream(text, tokenizer), 2**62), False
+            _write_record(path, record | {"format_version": 1, "dropped": sum(dropped)})
+    shard = Shard(path, sources[0].label, record["tokens"], dtype=tokenizer.dtype.str)
+    return FileTokens(shard, record["sha256"], reused=reused)
+
+
+def read_corpus(
+    sources: Sequence[Source], encoding: str | None, progress: Progress, dropped: Progress
+) -> Iterator[str]:
+    """As release 0.1 joined the files."""
+    before_the_first = END_OF_TEXT
+    for source in sources:
+        tally = Tally()
+        for block in read_text(source, DataRequest(encoding=encoding, reader=1), tally, progress):
+            yield str(block).removeprefix(before_the_first)
+            before_the_first = ""
+        dropped(tally.dropped)
+
+
+def _write_tokens(path: Path, pieces: Iterable[np.ndarray], enough: int) -> dict:
+    digest, count = hashlib.sha256(), 0
+    # Syncing many small files is slow, and the checksum shows what a power cut has lost.
+    with atomic_write(path, sync=False) as file:
+        for tokens in pieces:
+            file.write(tokens.data)
+            digest.update(tokens.data)
+            if (count := count + len(tokens)) > enough:
+                break
+    return {"tokens": count, "sha256": digest.hexdigest(), "whole": count <= enough}
+
+
+def _write_record(path: Path, record: dict) -> None:
+    with atomic_write(path.with_suffix(".json"), sync=False) as file:
+        file.write(json.dumps(record).encode())
 
 
 def _checked_record(path: Path) -> dict:

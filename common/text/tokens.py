@@ -124,11 +124,8 @@ def share_found_in(train: Tokens, validation: Tokens, end: int, byte_lengths: np
     return len(found) / max(len(passages), 1)
 
 
-def digest(tokens: Tokens) -> str:
-    content = hashlib.sha256()
-    for block in tokens.blocks() if isinstance(tokens, TokenChain) else [tokens]:
-        content.update(np.ascontiguousarray(block).data)
-    return content.hexdigest()
+def digest(tokens: np.ndarray) -> str:
+    return hashlib.sha256(np.ascontiguousarray(tokens).data).hexdigest()
 
 
 def checksum(text: str) -> str:

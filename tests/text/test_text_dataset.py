@@ -214,6 +214,15 @@ def test_the_first_releases_tokens_come_back(cache_is_kept):
     assert f"# A card\n{END_OF_TEXT}" in BYTES.decode(found.corpus.tokens)
 
 
+def test_the_first_release_cut_an_endless_word_as_if_its_files_were_one_text(monkeypatch):
+    monkeypatch.setattr(token_cache, "PIECE_CHARS", 20)
+    names = write("a.txt", "a" * 99), write("b.txt", "a" * 99)
+    whole = token_cache.encode_stream([END_OF_TEXT.join(["a" * 99] * 2)], PAIRS)
+    tokens = opened(*names, tokenizer=PAIRS, reader=1).tokens
+    assert np.array_equal(tokens, np.concatenate(list(whole)))
+    assert REUSED in opened(*names, tokenizer=PAIRS, reader=1).notes
+
+
 def test_flags_become_a_request(capsys):
     add_data_options(parser := argparse.ArgumentParser())
     flags = parser.parse_args(["--data", "a", "--data", "b", "--max-tokens", "1e9"])
