@@ -1,6 +1,6 @@
 """Loss curves from one seed in each precision, and with the whole model cast to bf16."""
 
-import sys
+import io
 import tempfile
 from argparse import Namespace
 from contextlib import redirect_stdout
@@ -60,7 +60,7 @@ def train_cast_model(flags: list[str]) -> tuple[dict[int, float], float]:
 
     # No autocast, and none of the speed-ups that expect fp32 weights.
     flags = [*flags, "--precision", "fp32", "--no-chunked-loss", "--no-tuned-kernels"]
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
         options = replace(session.parse_options("train", [*flags, "--out", folder]), edit=cast)
         with one_process(options.device) as world:
             curve = _curve(read_metrics(script.train(options, world)))
