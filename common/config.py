@@ -105,7 +105,7 @@ RECIPES = {  # the first three values are gpt2_init, decay_lr and decay_all
 
 @dataclass(frozen=True)
 class RunConfig:
-    """A training run with every default filled in. docs/options.md explains the fields."""
+    """A training run with every default filled in. flags/options.py explains the fields."""
 
     preset: str | None
     init_from: str | None
