@@ -89,7 +89,8 @@ def write_model(
     elif "_edit_fingerprint" in vars(plain):
         raise UserError(f"An edit may have changed {model}'s frozen weights. Use --to hf.")
     if to == "book" and cfg.arch != "gpt2":
-        raise UserError(f"The book's GPTModel cannot hold {model}, a {cfg.arch}. Use --to hf.")
+        family = cfg.arch.capitalize()
+        raise UserError(f"The book's GPTModel cannot hold {model}, a {family}. Use --to hf.")
     if to not in FOLDERS and cfg.exact_gelu:
         raise UserError(f"{model} has the exact GELU, and --to {to} only tanh's. Use --to hf.")
     out.parent.mkdir(parents=True, exist_ok=True)
