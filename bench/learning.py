@@ -31,13 +31,13 @@ RUNGS: dict[str, Flags] = {  # each changes the one before; None takes a flag aw
 }
 TOP = "the modern recipe's own size"
 # The last rungs help only a run that rereads its text, so they read the start of it 8 times.
-NO_TRICKS: Flags = {"share_spelling": False, "average_weights": False, "soften": 1}
+NO_TRICKS: Flags = {"share_spelling": False, "average_weights": False}
 ON_A_SHORT_TEXT: dict[str, Flags] = {
     "a short text, read 8 times": {"recipe": "modern", "max_tokens": 25_000, "epochs": 8}
     | NO_TRICKS,
     "shared spelling": {"share_spelling": None},
     "averaged weights": {"average_weights": None},
-    "softened logits": {"soften": None},
+    "softened logits": {"soften": 0.94},
 }
 
 

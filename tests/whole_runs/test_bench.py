@@ -328,7 +328,7 @@ def test_time_to_quality_stops_each_rival_at_the_books_loss(monkeypatch):
 @pytest.mark.slow
 def test_the_learning_ladder_runs_and_changes_the_flags_of_the_rung_below(started):
     rungs = list(learning.learning_rungs().values())
-    assert all(a != b for a, b in pairwise(rungs)) and "soften" not in rungs[-1]
+    assert all(a != b for a, b in pairwise(rungs)) and "share_spelling" not in rungs[-1]
     assert len({flags["lr"] for flags in rungs if "lr" in flags}) == 1  # no rung raises the rate
     for flags in rungs:
         parse_options("train", as_words(flags))
