@@ -9,6 +9,7 @@ from argparse import Namespace
 from statistics import fmean
 
 from common.commands.experiment import Arm, run_experiment
+from common.planning.modern import softening
 from common.precision import Hardware
 from common.support.storage import write_text
 
@@ -37,7 +38,7 @@ ON_A_SHORT_TEXT: dict[str, Flags] = {
     | NO_TRICKS,
     "shared spelling": {"share_spelling": None},
     "averaged weights": {"average_weights": None},
-    "softened logits": {"soften": 0.94},
+    "softened logits": {"soften": softening(8)},
 }
 
 

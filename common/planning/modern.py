@@ -131,6 +131,11 @@ def regularisation(epochs: float, steps_per_epoch: float, lr: float) -> tuple[fl
     return dropout, float(f"{decay:.2g}")
 
 
+def softening(epochs: float) -> float:
+    """A factor to try for --soften. Each rereading makes a model more overconfident."""
+    return round(1 - 0.015 * min(max(epochs - 1, 0), 4), 2)
+
+
 def most_steps(cfg: RunConfig, dataset: Dataset) -> float:
     """The most that --minutes may become. Only the modern recipe has a limit."""
     if cfg.recipe != "modern":
