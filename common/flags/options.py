@@ -155,7 +155,7 @@ class Options:
     average_weights: bool | None = of_the_recipe()
     """end with a running average of the weights (default: the recipe's; off with --target-loss)"""
     soften: float | None = of_the_recipe(type=fraction, metavar="FACTOR")
-    """multiply the finished model's logits by this (default: 1)"""
+    """multiply the finished model's logits by this (default: the recipe's; 1 with --target-loss)"""
     rank_timeout: float = training(needs="distributed", recorded=False, default=600, type=positive)
     """the seconds to wait for another rank"""
 

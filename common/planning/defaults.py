@@ -67,7 +67,7 @@ def choose_settings(
     on_a_text = options.init_from and not request.instructions and not model.lora_rank
     is_open = model.arch in ("llama", "qwen2") or model.n_kv_heads or model.hidden_dim
     dropout = recipe.dropout or (FINE_TUNING_DROPOUT if on_a_text and not is_open else 0.0)
-    has_tricks = False
+    soften, has_tricks = 1.0, False
     weight_decay, asked_batch = 0.1, given_batch(options, context, machine.ranks)
 
     if budget:
@@ -82,6 +82,7 @@ def choose_settings(
         if not options.init_from:  # fine-tuning keeps its gentler defaults
             dropout, weight_decay = modern.regularisation(epochs, windows / batch, lr)
             has_tricks = not preset and count_parameters(model) <= modern.MOST_WEIGHTS_FOR_TRICKS
+            soften = modern.softening(epochs) if epochs > modern.EPOCHS_WITHOUT_DROPOUT else 1.0
     elif request.instructions:
         batch = asked_batch or default_batch(options, INSTRUCTION_BATCH, context, 0, machine)
         windows = batch * math.ceil(windows / batch)  # an epoch's last batch may be short
@@ -99,6 +100,7 @@ def choose_settings(
     minutes = None if options.dry_run else options.minutes or (budget and budget.minutes)
     steps = count_steps(options, windows / batch, default=0 if minutes else steps)
     pace, many_windows = tuple(options.pace or ()), windows > MOST_LISTED_WINDOWS
+    has_ending = has_tricks and not options.target_loss  # which may stop the run before its end
     defaults = dict.fromkeys(("preset", "init_from", "encoding", "save_every")) | {
         "seed": 123,
         "schedule": "linear" if budget else "cosine" if recipe.decay_lr else "constant",
@@ -107,7 +109,8 @@ def choose_settings(
         "clip": recipe.clip,
         "shift_windows": bool(budget),
         "share_spelling": has_tricks and bool(start.tokenizer.merges),
-        "average_weights": has_tricks and not options.target_loss,  # which may stop the run early
+        "average_weights": has_ending,
+        "soften": soften if has_ending else 1.0,
         "eval_tokens": 65_536,
     }
     # A flag goes straight into the setting of its name, unless that is worked out below.

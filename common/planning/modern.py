@@ -132,7 +132,7 @@ def regularisation(epochs: float, steps_per_epoch: float, lr: float) -> tuple[fl
 
 
 def softening(epochs: float) -> float:
-    """A factor to try for --soften. Each rereading makes a model more overconfident."""
+    """The factor for the finished model's logits. Each rereading makes it more overconfident."""
     return round(1 - 0.015 * min(max(epochs - 1, 0), 4), 2)
 
 

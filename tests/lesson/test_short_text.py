@@ -96,7 +96,7 @@ def test_a_run_that_may_stop_at_a_target_announces_no_ending_that_it_would_skip(
     assert "no weights are averaged" in call(TUNED, *flags, "--average-weights").ok().out
 
 
-def test_a_run_that_rereads_its_text_is_not_softened_unasked():
+def test_a_run_of_a_few_epochs_is_not_softened():
     flags = ["--recipe", "modern", "--data", write_story(), "--context-length", 16, "--epochs", 3]
     call(TUNED, *BRIEF, *flags, "--out", "run").ok()
     assert saved("run").cfg.average_weights and saved("run").cfg.soften == 1
