@@ -7,19 +7,13 @@ from pathlib import Path
 import torch
 
 from common.display.plot import new_axes, save_chart
-from common.measure.timing import now
+from common.measure.timing import timed
 from common.precision import detect_hardware, select_device
 
 
 def least_seconds(work: Callable, device: torch.device, calls: int = 1) -> float:
     """Of one call, in the best of several tries."""
-    tries = []
-    for _ in range(5):
-        start = now(device)
-        for _ in range(calls):
-            work()
-        tries.append((now(device) - start) / calls)
-    return min(tries)
+    return min(timed(work, device, calls) for _ in range(5))
 
 
 def draw_roofline(path: Path) -> None:
