@@ -1,2 +1,0 @@
-from ..building.edit_file import Edit, load_edit
-from ..edits.record import *
