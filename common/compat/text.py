@@ -1,4 +1,4 @@
-"""Release 0.1's corpus.py, textfile.py and token_cache.py."""
+"""Release 0.1's corpus.py, download.py, textfile.py and token_cache.py."""
 
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +12,7 @@ from ..text.corpus import NAMED_TEXTS, Source, builtin_text
 from ..text.corpus import find_sources as _find_sources
 from ..text.dataset import Corpus, open_corpus
 from ..text.documents import GUTENBERG_MARKER, without_gutenberg
+from ..text.hub import Fetch, file_in, hub_file
 from ..text.readers.fields import MAX_RECORD_CHARS as MAX_JSON_LINE
 from ..text.readers.json_records import json_records, looks_like_json_lines
 from ..text.readers.textfile import BINARY_FORMATS, BLOCK_BYTES, BOMS, read_blocks

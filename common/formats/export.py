@@ -12,11 +12,10 @@ from ..config import ModelConfig
 from ..edits.record import FUNCTION, some_parts
 from ..lora import is_adapter, merge_adapters
 from ..model import STOCK_WEIGHT, GPTModel
-from ..support.errors import UserError, quoted
+from ..support.errors import UserError, quoted, warn
 from ..support.storage import atomic_write
 from ..text.chat.messages import Unusable
 from ..text.tokenizer import Tokenizer
-from ..text.wording import warn
 from .bases import refuse_own_source, refuse_what_runs_need
 from .book_format import book_config, to_book
 from .gguf_format import ollama_modelfile, write_gguf

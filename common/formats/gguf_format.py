@@ -12,12 +12,11 @@ import torch
 from ..config import ModelConfig
 from ..model import State
 from ..qwen3 import NORM_EPS, ROPE_BASE, feed_forward_width, rope_angles
-from ..support.errors import UserError
+from ..support.errors import UserError, explained
 from ..text.chat.messages import Unusable
 from ..text.chat.template import MARK, Template
 from ..text.tokenizer import Tokenizer
 from ..text.tokenizer_json import library_tokenizer, normalizers_of, splitting_of
-from ..text.wording import explained
 from .hf_names import hf_name, split_qkv, with_qkv_biases
 
 CONTEXT_MULTIPLE = 256

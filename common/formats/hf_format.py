@@ -10,11 +10,10 @@ from safetensors.torch import save_file
 
 from ..config import ModelConfig
 from ..model import State
-from ..support.errors import UserError
-from ..text.download import Fetch
+from ..support.errors import UserError, explained
+from ..text.hub import Fetch
 from ..text.tokenizer import Tokenizer
 from ..text.tokenizer_json import library_tokenizer, normalizers_of, splitting_of
-from ..text.wording import explained
 from .hf_config import GPT2_SETTINGS, hf_config, read_config
 from .hf_names import GPT2_NAMES, flip_blocks, from_hf, join_qkv, to_hf, with_qkv_biases
 from .torch_file import COPY_AGAIN, load_tensor_file

@@ -12,7 +12,7 @@ from ..config import ModelConfig
 from ..lora import is_adapter
 from ..model import State
 from ..support.errors import UserError
-from ..text.download import Fetch
+from ..text.hub import Fetch
 from ..text.tokenizer import Tokenizer
 from .hf_format import write_json, write_tensors, write_tokenizer
 from .hf_names import from_hf, hf_name, qkv_rows, to_hf

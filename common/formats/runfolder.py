@@ -15,9 +15,8 @@ from filelock import FileLock, Timeout
 from ..distributed import World
 from ..edits.record import COPIES
 from ..flags.config_file import as_toml
-from ..support.errors import UserError
+from ..support.errors import UserError, explained
 from ..support.storage import atomic_write, write_text
-from ..text.wording import explained
 from .checkpoint import BEST, FILE_NAME, PREVIOUS
 from .metrics import FORMAT_VERSION, METRICS, SUMMARY, iter_metrics
 

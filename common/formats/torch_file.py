@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ..support.errors import UserError, first_line, is_out_of_memory
+from ..support.errors import UserError, explained, first_line, is_out_of_memory
 from ..text.readers.textfile import LFS_POINTER
-from ..text.wording import explained
 
 COPY_AGAIN = "Download or copy it again."
 FOLDER_ATTRIBUTE = 0x10  # of a zip entry

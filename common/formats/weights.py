@@ -20,10 +20,9 @@ from ..edits.record import Edits, compare_edits
 from ..faster import VOCAB_MULTIPLE
 from ..lora import merge_adapters
 from ..model import GPTModel, State
-from ..support.errors import UserError
-from ..text.download import Fetch, file_in, hub_file
+from ..support.errors import UserError, explained, warn
+from ..text.hub import Fetch, file_in, hub_file
 from ..text.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
-from ..text.wording import explained, warn
 from .bases import BASE_FOLDER, locate_base, model_path, remember_run, run_folder_of
 from .book_format import from_state_dict
 from .checkpoint import Checkpoint, has_checkpoint, is_checkpoint, load_latest, parse_checkpoint

@@ -18,13 +18,12 @@ from ..formats.peft_format import widen_adapters
 from ..formats.runfolder import RunFolder
 from ..formats.weights import add_base_weights, checksum_of, load_pretrained, merged
 from ..model import GPTModel
-from ..support.errors import UserError
+from ..support.errors import UserError, some_of
 from ..text.chat.dataset import InstructionSet, tuned_on
 from ..text.chat.template import with_template
 from ..text.learn import learn_tokenizer
 from ..text.request import DataRequest
 from ..text.tokenizer import load_tokenizer
-from ..text.wording import some_of
 from .values import Plan, Start
 
 

@@ -1,11 +1,11 @@
-"""Turn failures that the user can mend into one short message, with no traceback."""
+"""Failures that the user can mend, as one short message with no traceback, safe to print."""
 
 import os
 import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,6 +17,18 @@ NETWORK_ADVICE = (
 
 class UserError(Exception):
     """Its message names the cause and the remedy."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+@contextmanager
+def explained(fault: str, remedy: str, *kinds: type[Exception]) -> Iterator[None]:
+    """An error of these kinds is the user's to mend. Its own words go in brackets."""
+    try:
+        yield
+    except kinds as error:
+        raise UserError(f"{fault} ({first_line(error)}). {remedy}") from None
 
 
 @contextmanager
@@ -62,6 +74,21 @@ def printable(text: object) -> str:
     """A file's name may hold escape codes, which a terminal would obey. Spell them out."""
     unsafe = r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]"
     return re.sub(unsafe, lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def one_line(name: object) -> str:
+    """A message may have several lines, but a name in it stays on one."""
+    return printable(name).replace("\n", "\\n")
+
+
+def some_of(names: Sequence[object], shown: int = 3) -> str:
+    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(map(one_line, names[:shown])) + more
+
+
+def warn(warning: str) -> None:
+    if warning:
+        print(f"Warning: {printable(warning)}", file=sys.stderr)
 
 
 def show(text: str) -> None:

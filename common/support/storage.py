@@ -1,51 +1,40 @@
 """Where downloads and tokens are kept, and how a file is written so that half of it never shows."""
 
 import errno
+import hashlib
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from .errors import UserError
+from .errors import UserError, explained
+
+ANOTHER_CACHE = "Set GPTSPEED_CACHE to a folder that you can write to."
+
+
+def checksum(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
 
 
 def cache_root() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME")
-    return Path(
-        os.environ.get("GPTSPEED_CACHE") or Path(home or Path.home() / ".cache", "gptspeed")
-    )
+    own, shared = os.environ.get("GPTSPEED_CACHE"), os.environ.get("XDG_CACHE_HOME")
+    return Path(own or Path(shared or Path.home() / ".cache", "gptspeed"))
 
 
 def cache_folder(name: str) -> Path:
-    folder = cache_root() / name
-    with _writing_to_the_cache(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-    return folder
+    with explained("Cannot write to the cache", ANOTHER_CACHE, OSError):
+        (cache_root() / name).mkdir(parents=True, exist_ok=True)
+    return cache_root() / name
 
 
-@contextmanager
-def cache_lock(path: Path) -> Iterator[None]:
+def cache_lock(path: Path) -> AbstractContextManager:
     """One process builds `path`, and the others wait. Reading what is there needs no lock."""
     from filelock import FileLock
 
-    lock = FileLock(path.with_name(f"{path.name[:2]}.lock"))  # shared, so that they stay few
-    with _writing_to_the_cache(path.parent):
-        held = lock.acquire()
-    with held:
-        yield
-
-
-@contextmanager
-def _writing_to_the_cache(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(
-            f"Cannot write to the cache folder {folder}: {error.strerror}. "
-            "Set GPTSPEED_CACHE to a folder that you can write to."
-        ) from None
+    with explained("Cannot write to the cache", ANOTHER_CACHE, OSError):
+        return FileLock(path.with_name(f"{path.name[:2]}.lock")).acquire()  # files share a few
 
 
 @contextmanager

@@ -8,12 +8,12 @@ from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
-from ..support.errors import UserError
-from .download import data_set_files, download, hub_file
+from ..support.errors import UserError, one_line, quoted, some_of
+from .download import download
 from .folders import MAYBE_RECORDS, choose_files, visible_files, without_own_output
+from .hub import data_set_files, hub_file
 from .readers.textfile import format_suffix
 from .request import DataRequest
-from .wording import printable, quoted, some_of
 
 NAMED_TEXTS = {
     "middlemarch": "https://www.gutenberg.org/cache/epub/145/pg145.txt",
@@ -92,7 +92,7 @@ def find_sources(
     choose = partial(choose_files, notes=notes, reader=reader, for_validation=for_validation)
     for name in map(str, names):
         # Unlike Path's method, this leaves the name of an unknown user as it is.
-        path, label = Path(os.path.expanduser(name)), printable(name)  # noqa: PTH111
+        path, label = Path(os.path.expanduser(name)), one_line(name)  # noqa: PTH111
         if name.lower().startswith(("http://", "https://")):
             sources.append(Source(download(name), label))
         elif name.startswith("hf://"):
@@ -103,7 +103,7 @@ def find_sources(
             chosen = [path / file for file in choose([f.relative_to(path) for f in files], label)]
             tables = {file for file in chosen if format_suffix(file.name) in MAYBE_RECORDS}
             optional = tables if len(tables) < len(chosen) else set()
-            sources += [Source(file, printable(file), True, file in optional) for file in chosen]
+            sources += [Source(file, one_line(file), True, file in optional) for file in chosen]
         elif path.is_file():
             sources.append(Source(path, label))
         elif name in NAMED_TEXTS:
@@ -136,8 +136,8 @@ def _hub_sources(address: str, choose: Callable) -> Iterator[Source]:
     repo, revision, sizes = data_set_files(address)
     files = sorted(map(Path, sizes), key=lambda file: file.parts)
     if len(files) > 1:
-        files = choose(files, printable(address))
+        files = choose(files, one_line(address))
     fetch = partial(hub_file, repo, remedy="Try again.", repo_type="dataset", revision=revision)
     for name in map(Path.as_posix, files):
-        label = printable(f"hf://datasets/{repo}/{name}")
+        label = one_line(f"hf://datasets/{repo}/{name}")
         yield Source(Path(name), label, True, remote_bytes=sizes[name], fetch=partial(fetch, name))

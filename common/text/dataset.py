@@ -7,15 +7,14 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from tqdm import tqdm
 
-from ..support.errors import UserError
+from ..support.errors import UserError, some_of
+from ..support.storage import checksum
 from .corpus import Source, builtin_text, split_sources
 from .request import DataRequest
 from .token_cache import cached_tokens, first_releases_tokens
 from .token_files import FileTokens, checked_shard, find_shard
 from .tokenizer import Tokenizer
-from .tokens import TokenChain, checksum, digest, sample, share_found_in
-from .tokens import Tokens as Tokens
-from .wording import some_of
+from .tokens import TokenChain, Tokens, digest, sample, share_found_in
 
 IN_MEMORY_TOKENS = 2**23
 FINGERPRINT_WINDOWS = 1024

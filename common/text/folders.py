@@ -6,10 +6,9 @@ from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
-from ..support.errors import UserError
+from ..support.errors import UserError, one_line
 from ..support.storage import cache_root
 from .readers.textfile import format_suffix
-from .wording import printable
 
 PROSE = (".txt", ".text", ".md", ".rst")
 RECORDS = (".jsonl", ".ndjson", ".parquet", ".arrow", ".feather")
@@ -35,7 +34,7 @@ def skip(notes: list[str], files: list[Path], unwanted: list[Path], reason: str)
     """The other files. A note counts those that were skipped."""
     if unwanted:
         notes.append(
-            f"skipped {len(unwanted):,} file(s) {reason}, such as {printable(unwanted[0])}; "
+            f"skipped {len(unwanted):,} file(s) {reason}, such as {one_line(unwanted[0])}; "
             "name a file itself to include it"
         )
     gone = set(unwanted)

@@ -16,7 +16,14 @@ from pathlib import Path
 import numpy as np
 
 from ..support.errors import UserError
-from ..support.storage import atomic_write, cache_folder, cache_lock, cache_root, write_text
+from ..support.storage import (
+    atomic_write,
+    cache_folder,
+    cache_lock,
+    cache_root,
+    checksum,
+    write_text,
+)
 from .corpus import Source
 from .documents import Block, Progress, Tally, read_text
 from .folders import MAYBE_RECORDS
@@ -24,7 +31,7 @@ from .readers.textfile import format_suffix, unpacked
 from .request import DataRequest
 from .token_files import FileTokens
 from .tokenizer import END_OF_TEXT, Tokenizer
-from .tokens import Shard, checked_ids, checksum
+from .tokens import Shard, checked_ids
 
 FORMAT_VERSION = 2
 PIECE_CHARS = 200_000  # twice this stays below the run of spaces at which tiktoken panics

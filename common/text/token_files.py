@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..support.errors import UserError
+from ..support.errors import UserError, explained
 from .corpus import Source
 from .documents import Tally
 from .readers.textfile import BINARY_FORMATS, BOMS, compression_of, unpacked
 from .tokenizer import MAX_VOCAB_SIZE, Tokenizer
 from .tokens import Shard, TokenChain, digest, sample
-from .wording import explained
 
 LLMC_HEADER_BYTES = 1024
 LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}  # by magic number: GPT-2's, Llama 3's

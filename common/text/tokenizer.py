@@ -16,12 +16,12 @@ from pathlib import Path
 import numpy as np
 import tiktoken
 
-from ..support.errors import UserError
+from ..support.errors import UserError, explained, one_line, quoted
+from ..support.storage import checksum
 from . import tokenizer_json as spec
-from .download import Fetch, file_in, hub_file
+from .hub import Fetch, file_in, hub_file
 from .tokenizer_json import END_OF_TEXT as END_OF_TEXT
-from .tokens import checksum, token_dtype
-from .wording import explained, printable, quoted
+from .tokens import token_dtype
 
 MAX_VOCAB_SIZE = 2**20  # of a tokenizer that --vocab-size makes
 GPT2_REPO = "openai-community/gpt2"
@@ -206,7 +206,7 @@ def _gpt2(vocab_file: Path | None, merges_file: Path | None) -> Tokenizer:
 
 def find_tokenizer(name: str, fetch: Fetch) -> Tokenizer | None:
     """From a folder's files, or a Hub model's. None if it has no tokenizer."""
-    fault, remedy = f"The tokenizer in {printable(name)} is damaged", "Fetch its files again."
+    fault, remedy = f"The tokenizer in {one_line(name)} is damaged", "Fetch its files again."
     with explained(fault, remedy, ValueError, KeyError, TypeError, AttributeError):
         config = _json_file(fetch, "special_tokens_map.json")
         config |= _json_file(fetch, "tokenizer_config.json")

@@ -126,7 +126,3 @@ def share_found_in(train: Tokens, validation: Tokens, end: int, byte_lengths: np
 
 def digest(tokens: np.ndarray) -> str:
     return hashlib.sha256(np.ascontiguousarray(tokens).data).hexdigest()
-
-
-def checksum(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()

@@ -21,7 +21,7 @@ from common.model import GPTModel
 from common.support.errors import UserError
 from common.text.chat.dataset import open_instructions
 from common.text.chat.template import Template, with_template
-from common.text.download import hub_file
+from common.text.hub import hub_file
 from common.text.request import DataRequest
 from common.text.tokenizer import find_tokenizer, load_tokenizer
 from helpers import BRIEF, CPU, SCRIPTS, TUNED, call, losses, run_settings

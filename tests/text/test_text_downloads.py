@@ -17,7 +17,7 @@ from huggingface_hub.utils import _http
 from test_text_files import read
 
 from common.support.errors import UserError
-from common.text import corpus, download
+from common.text import corpus, download, hub
 
 PACKED = gzip.compress(b"hello")
 REPLIES = {  # headers and body
@@ -140,27 +140,28 @@ def test_only_the_needed_files_of_a_data_set_are_fetched(local_hub):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("busy", "too many"), ("gated", "refused .403"), ("silent", "no answer")]
+    ("name", "message"),
+    [("busy", "Too Many Requests"), ("gated", "403.*hf auth login"), ("silent", "timed out")],
 )
 def test_the_hubs_refusal_is_passed_on(local_hub, name, message, monkeypatch):
-    monkeypatch.setattr(download, "TIMEOUT_SECONDS", 0.3 if name == "silent" else 20)
+    monkeypatch.setattr(hub, "TIMEOUT_SECONDS", 0.3 if name == "silent" else 20)
     with pytest.raises(UserError, match=message):
         read(f"hf://datasets/me/{name}/*.jsonl")
     with pytest.raises(UserError, match=message):
-        download.hub_file(f"me/{name}", "vocab.json", "")
+        hub.hub_file(f"me/{name}", "vocab.json", "")
 
 
 def test_a_gated_model_is_explained(local_hub):
-    with pytest.raises(UserError, match=r"owner must first allow you in.*hf auth login"):
-        download.hub_file("me/gated-model", "config.json", "")
+    with pytest.raises(UserError, match=r"gated, accept its terms.*hf auth login"):
+        hub.hub_file("me/gated-model", "config.json", "")
 
 
 @pytest.mark.parametrize("status", [429, 503])
 def test_a_busy_hub_is_asked_again(local_hub, status):
     local_hub.busy += [status] * 3
-    assert list(download.data_set_files("hf://datasets/me/set/*.md")[2]) == ["README.md"]
+    assert list(hub.data_set_files("hf://datasets/me/set/*.md")[2]) == ["README.md"]
     local_hub.busy += [status] * 3
-    assert download.hub_file("me/set", "README.md", "", "dataset").read_bytes() == b"A card."
+    assert hub.hub_file("me/set", "README.md", "", repo_type="dataset").read_bytes() == b"A card."
     assert local_hub.waits and not local_hub.busy
 
 
@@ -170,6 +171,6 @@ def test_a_hub_that_cannot_be_reached_is_not_waited_for(local_hub, monkeypatch):
         url = f"http://127.0.0.1:{closed.getsockname()[1]}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(local_hub.url, url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        with pytest.raises(UserError, match=r"cannot be reached\. Work offline"):
-            download.hub_file("me/set", "README.md", "Work offline.")
+        with pytest.raises(UserError, match=r"refused\)\. Work offline"):
+            hub.hub_file("me/set", "README.md", "Work offline.")
     assert not local_hub.waits

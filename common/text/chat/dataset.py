@@ -9,14 +9,13 @@ from itertools import chain, groupby
 import numpy as np
 from tqdm import tqdm
 
-from ...support.errors import UserError
+from ...support.errors import UserError, one_line, quoted, some_of
+from ...support.storage import checksum
 from ..corpus import Source, split_sources
 from ..dataset import FLATTERED, Corpus, Dataset
 from ..documents import read_records
 from ..request import DataRequest
 from ..tokenizer import Tokenizer
-from ..tokens import checksum
-from ..wording import printable, quoted, some_of
 from .messages import FIELDS, Messages, Unusable, has_fields, messages_of, what_it_lacks
 from .template import Template, tuned_with, with_template
 
@@ -163,7 +162,7 @@ def read_instructions(
             "record(s). To have it learnt, move it into that turn's content"
         )
     reasons = [
-        printable(f"left out {len(places):,} record(s) that {reason}; the first is {places[0]}")
+        one_line(f"left out {len(places):,} record(s) that {reason}; the first is {places[0]}")
         for reason, places in left_out.items()
     ]
     if not records:
@@ -201,7 +200,7 @@ def read_conversations(
                 yield source.label, place, messages
     finally:
         if counts := [f"{what} in {count:,} record(s)" for what, count in unread.most_common()]:
-            notes.append(printable(f"did not use {some_of(counts, 20)}"))
+            notes.append(one_line(f"did not use {some_of(counts, 20)}"))
 
 
 def _rows(

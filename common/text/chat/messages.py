@@ -4,9 +4,9 @@ import json
 from contextlib import suppress
 from typing import Any
 
+from ...support.errors import quoted, some_of
 from ..readers.fields import as_text, folded, value_of
 from ..request import DataRequest
-from ..wording import quoted, some_of
 
 # Each has a "role" and a "content". An assistant's may also have its "reasoning_content", and
 # "weight": 0 if the model is to see it without learning it.

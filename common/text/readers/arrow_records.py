@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ..wording import explained
+from ...support.errors import explained
 from .fields import MASK, folded
 from .textfile import LFS_POINTER, format_suffix, unpacked
 

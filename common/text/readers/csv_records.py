@@ -7,8 +7,7 @@ from contextlib import suppress
 from itertools import chain, islice
 from statistics import multimode
 
-from ...support.errors import UserError
-from ..wording import quoted
+from ...support.errors import UserError, quoted
 from . import fields
 from .fields import folded
 from .textfile import lines_of

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import compress
 
-from ...support.errors import UserError
-from ..wording import quoted, some_of
+from ...support.errors import UserError, quoted, some_of
 
 MAX_RECORD_CHARS = 2**26
 RECORDS_TO_JUDGE_BY = 100

@@ -14,8 +14,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ...support.errors import UserError
-from ..wording import printable
+from ...support.errors import UserError, one_line
 from . import fields
 
 BLOCK_BYTES = 2**20
@@ -145,6 +144,6 @@ def _not_decodable(
     )
     whole_lines = block[before.rfind(b"\n") + 1 :].rsplit(b"\n", 1)[0]
     if guess := from_bytes(whole_lines, cp_exclusion=[codec]).best():
-        shown = printable(str(guess).partition("\n")[0][:80].strip())
+        shown = one_line(str(guess).partition("\n")[0][:80].strip())
         message += f' A guess is --encoding {guess.encoding} if it should read "{shown}".'
     return UserError(message)
