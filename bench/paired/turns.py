@@ -19,7 +19,7 @@ import torch
 
 from common.formats.metrics import read_metrics
 from common.measure.ratio import RESOLUTION, Ratio, paired_ratio
-from common.measure.timing import now
+from common.measure.timing import timed
 from common.support.errors import UserError
 
 from ..launch import TIMING_ONLY, Timings, command, kill_with_children, last_words
@@ -64,10 +64,10 @@ class Call(Player):
     result: Any = None  # of the latest call
 
     def run(self, steps: int) -> float:
-        start = now(self.device)
-        for _ in range(steps):
+        def call() -> None:
             self.result = self.function()
-        seconds = now(self.device) - start
+
+        seconds = steps * timed(call, self.device, steps)
         wait_until_idle()
         return seconds
 

@@ -12,7 +12,7 @@ from ..flags.arguments import model_options
 from ..formats.weights import as_trained, load_pretrained
 from ..kernels.apply import INFERENCE, apply_speedups
 from ..kernels.choose import tune_for_sampling
-from ..measure.evaluate import Score, evaluate, evaluate_answers
+from ..measure.evaluate import Score, evaluate
 from ..measure.tasks import load_task, score_task
 from ..model import GPTModel
 from ..planning.defaults import check_context
@@ -66,7 +66,6 @@ def open_model(
     on = replace(INFERENCE, onednn=default_speedups(precision).onednn)
     apply_speedups(model, on, precision)
     tune_for_sampling(model, precision, on.onednn)
-    vars(model)["_base"] = stored.base  # an export of its adapters names it
     return model.to(device).eval(), stored.tokenizer
 
 
@@ -89,7 +88,7 @@ def score(model: LoadedModel, args: Namespace, world: World, notes: list[str]) -
             chatting = with_template(tokenizer, system=request.system)
             records = read_instructions(sources, request, chatting, window, notes)
         size = args.batch_size or max(2048 // max(map(len, records)), 1)
-        return evaluate_answers(module, records, *where, size, **how)
+        return evaluate(module, records, window, *where, size, **how)
     with world.fail_together(patient=True):
         corpus = open_corpus(request, tokenizer)
     if len(corpus.tokens) < 2:

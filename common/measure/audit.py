@@ -1,8 +1,7 @@
 """Watch one forward and backward pass, and record the dtype that each matmul really received."""
 
-import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +13,19 @@ from ..support.shards import is_sharded
 
 # Where each operator has its left-hand matrix; the right-hand one follows it.
 MATMULS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "_scaled_mm": 0, "_linear_pointwise": 0}
-MATMULS |= {"addmm_": 1, "baddbmm_": 1, "linear": 0}  # MPS keeps `linear` whole
+MATMULS |= {"addmm_": 1, "baddbmm_": 1, "linear": 0, "matmul": 0}  # whole on MPS, or in inference
+
+
+def multiplied(name: str, args: Sequence, result: Any) -> tuple[Tensor, int] | None:
+    """Of a matmul or attention: its left-hand matrix, and its FLOPs as MFU counts them."""
+    if name in MATMULS:
+        return args[MATMULS[name]], 2 * result.numel() * args[MATMULS[name]].shape[-1]
+    if name == "linear_backward":  # MPS again: (input, grad_output, weight, which are wanted)
+        return args[1], sum(args[3][:2]) * 2 * args[1].numel() * args[0].shape[-1]
+    if "scaled_dot_product" in name:  # on (b, n_heads, tokens, head_dim)
+        (queries, keys), matmuls = (args[1:3], 4) if "backward" in name else (args[:2], 2)
+        return queries, matmuls * 2 * queries.numel() * keys.shape[-2]
+    return None
 
 
 class Audit(TorchDispatchMode):
@@ -30,20 +41,9 @@ class Audit(TorchDispatchMode):
     ) -> Any:
         name = func.__name__.partition(".")[0]
         result = func(*args, **(kwargs or {}))
-        if name in MATMULS:
-            left = args[MATMULS[name]]
-            self._record(name, left, 2 * result.numel() * left.shape[-1])
-        elif name == "linear_backward":  # MPS again: (input, grad_output, weight, which are wanted)
-            self._record(name, args[1], sum(args[3][:2]) * 2 * args[1].numel() * args[0].shape[-1])
-        elif "scaled_dot_product" in name:
-            backward = "backward" in name
-            queries, keys = args[1:3] if backward else args[:2]  # (b, n_heads, tokens, head_dim)
-            matmuls = 4 if backward else 2
-            self._record(name, queries, matmuls * 2 * math.prod(queries.shape) * keys.shape[-2])
+        if work := multiplied(name, args, result):
+            self.flops[self.phase, name, DTYPE_NAMES[work[0].dtype]] += work[1]
         return result
-
-    def _record(self, name: str, operand: Tensor, flops: int) -> None:
-        self.flops[self.phase, name, DTYPE_NAMES[operand.dtype]] += flops
 
     def shares(self) -> dict[str, float]:
         """Each dtype's share of all matmul and attention FLOPs, largest first."""
@@ -56,12 +56,10 @@ class Audit(TorchDispatchMode):
         shares = self.shares()
         text = ", ".join(f"{share:.1%} {dtype}" for dtype, share in shares.items())
         text += " of matmul and attention FLOPs, forward and backward"
-        if precision.tf32:
-            text += (
-                "; TF32 may act on the fp32 share"
-                if "fp32" in shares
-                else "; TF32 is allowed but has no fp32 matmul to act on"
-            )
+        if precision.tf32 and "fp32" in shares:
+            text += "; TF32 may act on the fp32 share"
+        elif precision.tf32:
+            text += "; TF32 is allowed but has no fp32 matmul to act on"
         if DTYPE_NAMES[precision.dtype] not in shares:
             text += f"; WARNING: no matmul ran in {DTYPE_NAMES[precision.dtype]}"
         return text
@@ -77,7 +75,6 @@ def audit_step(model: nn.Module, inputs: Tensor, targets: Tensor, precision: Pre
         if is_sharded(model):  # its parameters are not the tensors that were multiplied
             loss.backward()
         else:  # leaves .grad, and so DDP, alone
-            torch.autograd.grad(
-                loss, [p for p in model.parameters() if p.requires_grad], allow_unused=True
-            )
+            learning = [p for p in model.parameters() if p.requires_grad]
+            torch.autograd.grad(loss, learning, allow_unused=True)
     return audit

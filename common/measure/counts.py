@@ -16,14 +16,14 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from .audit import multiplied
+
 NO_WORK = ("_unsafe_view", "_local_scalar_dense", "is_pinned", "record_stream", "resize_", "set_")
 # These overwrite their first tensor.
 FIRST_IS_NOT_READ = ("copy_", "fill_", "zero_", "bernoulli_", "random_", "uniform_", "normal_")
 # These touch only a few entries of a large tensor, as many as their result or their source has.
 PICKS = ("embedding", "gather", "index", "index_select")
 PUTS = ("scatter_", "scatter_add_", "index_add_", "index_put_")
-LEFT_FACTOR = {"mm": 0, "bmm": 0, "_scaled_mm": 0, "_linear_pointwise": 0, "addmm": 1, "baddbmm": 1}
-LEFT_FACTOR |= {"linear": 0, "matmul": 0}  # These stay whole on a Mac, and in inference mode.
 COMPILED_NOTE = (
     "+ At least so many: of a compiled step, only matmuls, attention and fused AdamW are counted."
 )
@@ -91,8 +91,6 @@ def count_cells(counts: dict) -> tuple[str, ...]:
 
 
 def _flops(name: str, given: dict, result: Any) -> int:
-    if (place := LEFT_FACTOR.get(name.removesuffix("_"))) is not None:
-        return 2 * result.numel() * list(given.values())[place].shape[-1]
     if name.startswith("_scaled_dot_product"):
         *heads, n, head_dim = given["query"].shape
         scores = n * (n + 1) // 2 if given.get("is_causal") else n * given["key"].shape[-2]
@@ -103,7 +101,7 @@ def _flops(name: str, given: dict, result: Any) -> int:
         positions = (given["input"] if given["transposed"] else output).numel()
         passes = sum(given["output_mask"][:2]) if "backward" in name else 1
         return 2 * passes * positions * math.prod(given["weight"].shape[1:])
-    return 0
+    return work[1] if (work := multiplied(name, list(given.values()), result)) else 0
 
 
 def _bytes_moved(name: str, schema: Any, given: dict, result: Any) -> int:

@@ -1,10 +1,10 @@
 """Score a text in consecutive windows: each token but the first is predicted exactly once."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,12 +16,10 @@ from ..distributed import World
 from ..edits.stock import why_edited
 from ..instructions import padded
 from ..loss import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS, IGNORED
-from ..model import GPTModel
+from ..model import GPTModel, KVCache
 from ..precision import Precision
 from ..text.chat.dataset import Record
 from ..text.dataset import Tokens
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ def window_starts(token_count: int, context_length: int, max_tokens: int = 0) ->
 
 def evaluate(
     model: GPTModel,
-    tokens: Tokens,
+    tokens: Tokens | list[Record],
     context_length: int,
     precision: Precision,
     world: World,
@@ -62,72 +60,43 @@ def evaluate(
     byte_lengths: np.ndarray | None = None,
     between_batches: Callable[[], None] = lambda: None,
 ) -> Score:
-    """All ranks call this with the raw model. Each scores its own batches, perhaps none."""
-    starts = window_starts(len(tokens), context_length, max_tokens)
-    whole = starts[starts + context_length < len(tokens)]
-    firsts = range(0, len(whole), batch_size)
-    batches = [(whole[first : first + batch_size], context_length) for first in firsts]
-    if len(whole) < len(starts):  # the short last window
-        batches.append((starts[-1:], len(tokens) - 1 - int(starts[-1])))
-    mine = my_share(batches, world, show_bar, between_batches)
-    windows = (read_windows(tokens, *batch) for batch in mine)
-    pairs = ((rows[:, :-1], rows[:, 1:]) for rows in windows)
-    return _score(model, pairs, precision, world, byte_lengths)
-
-
-def evaluate_answers(
-    model: GPTModel,
-    records: Sequence[Record],
-    precision: Precision,
-    world: World,
-    batch_size: int = 1,
-    max_tokens: int = 0,
-    show_bar: bool = False,
-    byte_lengths: np.ndarray | None = None,
-    between_batches: Callable[[], None] = lambda: None,
-) -> Score:
-    """As `evaluate`, over the answers of all records, or of as many as `max_tokens` allows."""
-    every = math.ceil(sum(map(len, records)) / max_tokens) if max_tokens else 1
-    chosen = sorted(records[::every], key=len)
-    batches = [chosen[first : first + batch_size] for first in range(0, len(chosen), batch_size)]
-    pairs = map(padded, my_share(batches, world, show_bar, between_batches))
-    return _score(model, pairs, precision, world, byte_lengths)
-
-
-@torch.no_grad()
-def _score(
-    model: GPTModel, pairs: Iterable, precision: Precision, world: World, sizes: np.ndarray | None
-) -> Score:
+    """Of a text, or of the answers in records. All ranks call this with the raw model, and each
+    scores its own batches, perhaps none."""
+    batches = list(_batches(tokens, context_length, batch_size, max_tokens))
     loss = torch.zeros((), dtype=torch.float64)
     counts = torch.zeros(3, dtype=torch.int64)  # floats cannot count far: bf16 stops at 256
-    body, head = two_halves(model)
-    with evaluating(model), precision.autocast():
-        for inputs, targets in pairs:
-            hidden, counted = body(inputs.to(world.device)), targets != IGNORED
-            if not counted.all():
-                hidden, targets = hidden[counted.to(world.device)], targets[counted]
-            spelt = 0 if sizes is None else int(sizes[targets.numpy()].sum())
-            losses, hits = score_tokens(head, hidden, targets.to(world.device))
+    with scoring(model, precision) as score:
+        for read in my_share(batches, world, show_bar, between_batches):
+            inputs, targets = read()
+            losses, hits = score(inputs.to(world.device), targets)
+            counted = targets[targets != IGNORED].numpy()
+            spelt = 0 if byte_lengths is None else int(byte_lengths[counted].sum())
             loss += losses.cpu().double().sum()
             counts += torch.tensor([len(hits), int(hits.sum()), spelt])
     scored, correct, spelt = world.sum(counts).tolist()
     return Score(world.sum(loss).item() / scored, scored, correct, spelt)
 
 
-@contextmanager
-def evaluating(model: GPTModel) -> Iterator[None]:
-    modes = {layer: layer.training for layer in model.modules()}  # an edit may have set some
-    model.eval()
-    try:
-        yield
-    finally:
-        for layer, was_training in modes.items():
-            layer.training = was_training
+def _batches(text: Tokens | list[Record], length: int, size: int, most: int) -> Iterator[Callable]:
+    """For each batch, the function that reads its inputs and targets."""
+    if isinstance(text, list):
+        every = math.ceil(sum(map(len, text)) / most) if most else 1
+        records = sorted(text[::every], key=len)
+        yield from (partial(padded, records[i : i + size]) for i in range(0, len(records), size))
+        return
+
+    def read(starts: np.ndarray) -> tuple[Tensor, Tensor]:
+        rows = read_windows(text, starts, min(length, len(text) - 1 - int(starts[0])))
+        return rows[:, :-1], rows[:, 1:]
+
+    starts = window_starts(len(text), length, most)
+    whole = starts[starts + length < len(text)]
+    yield from (partial(read, whole[i : i + size]) for i in range(0, len(whole), size))
+    if len(whole) < len(starts):  # the short last window
+        yield partial(read, starts[-1:])
 
 
-def my_share(
-    batches: Sequence[T], world: World, show_bar: bool, between_batches: Callable[[], None]
-) -> Iterator[T]:
+def my_share(batches: list, world: World, show_bar: bool, between_batches: Callable) -> Iterator:
     """Every rank calls `between_batches` equally often, so that the ranks can vote in it."""
     hidden = None if show_bar and world.is_main else True  # None: unless in a terminal
     for first in tqdm(range(0, len(batches), world.size), "Scoring", disable=hidden):
@@ -135,10 +104,29 @@ def my_share(
         yield from batches[first + world.rank : first + world.rank + 1]
 
 
-def two_halves(model: GPTModel) -> tuple[Callable, Callable]:
-    """From tokens to hidden states, and from those to logits, which can then be made a few at a
-    time. An edit may have changed `forward` itself, so an edited model goes through that whole."""
-    return (model, lambda logits: logits) if why_edited(model) else (model.hidden, model.logits)
+@contextmanager
+def scoring(model: GPTModel, precision: Precision) -> Iterator[Callable]:
+    """Gives a function from inputs and targets to `score_tokens` of the targets that count.
+
+    Logits are made a few at a time. But an edit may have changed `forward` itself, so an edited
+    model goes through that whole, and takes no caches.
+    """
+    body, head = (model, lambda x: x) if why_edited(model) else (model.hidden, model.logits)
+
+    def score(inputs: Tensor, targets: Tensor, caches: list[KVCache] | None = None) -> tuple:
+        hidden, counted = body(inputs, caches) if caches else body(inputs), targets != IGNORED
+        if not counted.all():
+            hidden, targets = hidden[counted.to(inputs.device)], targets[counted]
+        return score_tokens(head, hidden, targets.to(inputs.device))
+
+    modes = {layer: layer.training for layer in model.modules()}  # an edit may have set some
+    model.eval()
+    try:
+        with torch.no_grad(), precision.autocast():
+            yield score
+    finally:
+        for layer, was_training in modes.items():
+            layer.training = was_training
 
 
 def score_tokens(head: Callable, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -32,12 +32,19 @@ def timed_gains(precision: Precision) -> dict[str, float]:
     if precision.hardware != detect_hardware("cpu") or precision.emulated:
         return {}
     if precision.name == "bf16":
-        name, measure = "fused_attention", _attention_gain
+        name, forms = "fused_attention", _attention_forms
     elif precision.name == "fp32" and onednn_available():
-        name, measure = "onednn", _onednn_gain
+        name, forms = "onednn", _onednn_forms
     else:
         return {}
-    return {name: remembered(precision.hardware, name, lambda: round(measure(), 2)) or 1.0}
+
+    @torch.enable_grad()
+    def gain() -> float:
+        """From the best of several turns each, as noise only ever adds time."""
+        turns = in_turns(*forms(), torch.device("cpu"), seconds=0.3)
+        return round(min(old for old, _ in turns) / min(new for _, new in turns), 2)
+
+    return {name: remembered(precision.hardware, name, gain) or 1.0}
 
 
 def remembered(hardware: Hardware, name: str, measure: Callable[[], float | None]) -> float | None:
@@ -59,28 +66,15 @@ def timing_file(hardware: Hardware, name: str) -> Path:
     return cache_folder("timings-v2") / key[:16]
 
 
-def _onednn_gain() -> float:
-    x, weight = _random(1024, 512), _random(512, 512)
-    return _gain(lambda: x @ weight.T, lambda: onednn_mm(x, weight.T))
+def _onednn_forms() -> tuple[Callable, Callable]:
+    x, weight = (torch.randn(rows, 512, generator=torch.Generator()) for rows in (1024, 512))
+    return lambda: x @ weight.T, lambda: onednn_mm(x, weight.T)
 
 
-def _attention_gain() -> float:
+def _attention_forms() -> tuple[Callable, Callable]:
     """At a long context, because with a short one attention is little of the step."""
     plain, fused = (MultiHeadAttention(ModelConfig(1, 256, 256, 4, 1)) for _ in range(2))
     on = Speedups(fused_attention=True)
     apply_speedups(fused, on, choose_precision(detect_hardware("cpu"), "bf16"))
-    qkv = _random(3, 1, 8, 1024, 64).bfloat16().requires_grad_()
-    return _gain(
-        lambda: plain.attend(*qkv).sum().backward(), lambda: fused.attend(*qkv).sum().backward()
-    )
-
-
-@torch.enable_grad()
-def _gain(without: Callable, with_it: Callable) -> float:
-    """The best of several turns each, as noise only ever adds time."""
-    turns = in_turns(without, with_it, torch.device("cpu"), seconds=0.3)
-    return min(old for old, _ in turns) / min(new for _, new in turns)
-
-
-def _random(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    qkv = torch.randn(3, 1, 8, 1024, 64, generator=torch.Generator()).bfloat16().requires_grad_()
+    return lambda: plain.attend(*qkv).sum().backward(), lambda: fused.attend(*qkv).sum().backward()

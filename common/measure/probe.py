@@ -1,6 +1,7 @@
 """Measure what a device's kernels really do: the bits that they keep, their errors, their speed."""
 
 from contextlib import suppress
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,7 @@ from ..loss import Matmul
 from ..precision import Precision
 from ..support.errors import UserError, first_line
 from .audit import Audit
-from .timing import now
+from .timing import now, timed
 
 MANTISSA_BITS = {"fp32": 23, "tf32": 10, "fp16": 10, "bf16": 7, "fp8": 3}
 LONG_SUM = 32_767  # terms, from which torch before 2.14 can multiply wrongly on an M1 or M2
@@ -63,11 +64,9 @@ def matmul_rate(
     tile = torch.randn(size, size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     while True:
         a = tile.repeat(size // 256, size // 256)
-        for _ in range(2):  # the first call at a size also builds its kernel
-            start = now(device)
-            matmul(a, a.T)
-            took = now(device) - start
-            best = max(best, 2 * size**3 / took)
+        # Twice, as the first call at a size also builds its kernel.
+        took = min(timed(partial(matmul, a, a.T), device) for _ in range(2))
+        best = max(best, 2 * size**3 / took)
         if size < 8192 and took < 0.01:
             size *= 2
         elif now(device) > deadline:

@@ -13,11 +13,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..distributed import World
+from ..edits.stock import why_edited
+from ..loss import IGNORED
 from ..model import GPTModel, KVCache
 from ..precision import Precision
 from ..text.task_files import read_questions
 from ..text.tokenizer import Tokenizer
-from .evaluate import Score, evaluating, my_share, score_tokens, two_halves
+from .evaluate import Score, my_share, scoring
 
 BATCH_TOKENS = {"cpu": 1024, "other": 16_384}
 
@@ -115,7 +117,6 @@ def _batches(examples: list[Example], window: int, budget: int) -> Iterator[list
         yield batch
 
 
-@torch.no_grad()
 def _scored(
     model: GPTModel,
     examples: list[Example],
@@ -127,36 +128,29 @@ def _scored(
 ) -> Iterator[tuple[Example, Tensor, Tensor]]:
     """This rank's examples, with each ending's summed loss, and whether it is the greedy one."""
     budget = BATCH_TOKENS["cpu" if world.device.type == "cpu" else "other"]
-    batches, halves = list(_batches(examples, window, budget)), two_halves(model)
-    with evaluating(model), precision.autocast():
+    batches, takes_caches = list(_batches(examples, window, budget)), not why_edited(model)
+    with scoring(model, precision) as score:
         for batch in my_share(batches, world, show_bar, between_batches):
-            yield from _score_endings(model, halves, batch, window, world.device)
+            shared = _shared(batch[0], window) if takes_caches else 0
+            rows = [(example.context, ending) for example in batch for ending in example.endings]
+            tokens = _padded([context + ending for context, ending in rows], shared, window, 0)
+            masked = [[IGNORED] * len(context) + ending for context, ending in rows]
+            inputs, targets = tokens[:, :-1], _padded(masked, shared, window, IGNORED)[:, 1:]
+            choices, caches = [len(example.endings) for example in batch], []
+            if shared:
+                caches = [KVCache(shared + inputs.shape[1]) for _ in model.trf_blocks]
+                openings = [example.context[:shared] for example in batch]
+                model.hidden(torch.tensor(openings, device=world.device), caches)
+            for cache in caches:
+                cache.store = cache.store.repeat_interleave(choices[0], dim=1)
+            losses, hits = score(inputs.to(world.device), targets, caches)
+            by_token = torch.cat([losses, ~hits], dim=1).cpu().double()  # (tokens, 2)
+            row = (targets != IGNORED).nonzero()[:, 0]
+            summed, misses = by_token.new_zeros(len(rows), 2).index_add_(0, row, by_token).T
+            yield from zip(batch, summed.split(choices), (misses == 0).split(choices), strict=True)
 
 
-def _score_endings(
-    model: GPTModel, halves: tuple, batch: list[Example], window: int, device: torch.device
-) -> Iterator[tuple[Example, Tensor, Tensor]]:
-    body, head = halves
-    shared = 0 if body is model else _shared(batch[0], window)  # an edited model gets no cache
-    choices = [len(example.endings) for example in batch]
-    # What does not fit the window is cut from the left.
-    rows = [(e.context + ending)[shared:][-window - 1 :] for e in batch for ending in e.endings]
-    # No token looks ahead, so padding on the right changes nothing before it.
-    tokens = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
-    ends = torch.tensor([len(row) - 1 for row in rows])[:, None]
-    lengths = torch.tensor([len(ending) for e in batch for ending in e.endings])[:, None]
-    positions = torch.arange(tokens.shape[1] - 1)
-    row, column = ((positions >= ends - lengths) & (positions < ends)).nonzero().T
-
-    caches = None
-    if shared:
-        caches = [KVCache(shared + len(positions)) for _ in model.trf_blocks]
-        model.hidden(torch.tensor([e.context[:shared] for e in batch], device=device), caches)
-        for cache in caches:
-            cache.store = cache.store.repeat_interleave(choices[0], dim=1)
-    hidden = body(tokens[:, :-1].to(device), caches)  # for an edited model, its logits
-    targets = tokens[row, column + 1].to(device)
-    losses, hits = score_tokens(head, hidden[row.to(device), column.to(device)], targets)
-    by_token = torch.cat([losses, ~hits], dim=1).cpu().double()  # (tokens, 2)
-    summed, misses = by_token.new_zeros(len(rows), 2).index_add_(0, row, by_token).T
-    return zip(batch, summed.split(choices), (misses == 0).split(choices), strict=True)
+def _padded(rows: list[list[int]], shared: int, window: int, filler: int) -> Tensor:
+    """Less the shared tokens, and cut from the left to fit the window. No token looks ahead, so
+    padding on the right changes nothing before it."""
+    return pad_sequence([torch.tensor(row[shared:][-window - 1 :]) for row in rows], True, filler)

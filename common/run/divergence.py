@@ -13,7 +13,7 @@ import torch
 from ..data import Batch, TrainingData
 from ..formats.metrics import iter_metrics
 from ..loss import IGNORED
-from ..measure.evaluate import evaluating, score_tokens, two_halves
+from ..measure.evaluate import scoring
 from ..model import GPTModel
 from ..planning.values import Plan
 from ..precision import Precision
@@ -103,10 +103,6 @@ def loss_on_passages(model: GPTModel, passages: list[Batch], precision: Precisio
     """The median, so that no odd passage can decide."""
     if not torch.stack([p.sum() for p in model.parameters()]).isfinite().all():
         return math.nan
-    body, head = two_halves(model)
-    losses = []
-    with evaluating(model), precision.autocast():
-        for inputs, targets in passages:
-            counted = targets != IGNORED
-            losses.append(score_tokens(head, body(inputs)[counted], targets[counted])[0].mean())
+    with scoring(model, precision) as score:
+        losses = [score(*passage)[0].mean() for passage in passages]
     return torch.stack(losses).cpu().median().item() if losses else 0.0

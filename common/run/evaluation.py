@@ -10,7 +10,7 @@ import torch
 
 from ..building.architectures import model_with
 from ..kernels.apply import INFERENCE, apply_speedups
-from ..measure.evaluate import evaluate, evaluate_answers
+from ..measure.evaluate import evaluate
 from ..measure.tasks import describe_task, score_task
 from ..model import GPTModel, without_padding
 from ..planning.values import Plan
@@ -42,12 +42,10 @@ def score_model(plan: Plan, model: GPTModel, between_batches: Callable) -> tuple
     cfg, validation, where = plan.cfg, plan.data.validation, (plan.precision, plan.world)
     how = *where, cfg.micro_batch_size, cfg.eval_tokens, False
     more = plan.tokenizer.byte_lengths, between_batches
+    score = evaluate(model, validation, cfg.context_length, *how, *more)
+    in_all, kind = len(validation) - 1, "tokens"
     if cfg.instructions:
-        score, kind = evaluate_answers(model, validation, *how, *more), "tokens of answers"
-        in_all = sum(int(record.learnt.sum()) for record in validation)
-    else:
-        score, kind = evaluate(model, validation, cfg.context_length, *how, *more), "tokens"
-        in_all = len(validation) - 1
+        in_all, kind = sum(int(record.learnt.sum()) for record in validation), "tokens of answers"
     scores = {"val_loss": score.loss, "bits_per_byte": score.bits_per_byte}
     text = f"validation loss {score.loss:.4f} ({score.bits_per_byte:.3f} bits a byte) on "
     text += f"{score.tokens:,}{f' of {in_all:,}' if score.tokens < in_all else ''} {kind}"
@@ -65,11 +63,10 @@ def score_halves(plan: Plan, model: GPTModel) -> list[float]:
         raise UserError("The validation text is too short to halve. Give more, with --val-data.")
     how = plan.precision, plan.world, cfg.micro_batch_size, cfg.eval_tokens, False, lengths
     middle = len(text) // 2
-    if cfg.instructions:
-        parts = text[:middle], text[middle:]
-        return [evaluate_answers(model, part, *how).bits_per_byte for part in parts]
-    if len(text) <= IN_MEMORY_TOKENS:  # by bytes, so that every tokenizer cuts at the same place
+    if not cfg.instructions and len(text) <= IN_MEMORY_TOKENS:
+        # By bytes, so that every tokenizer cuts at the same place.
         ends = np.cumsum(lengths[np.asarray(text)])
         middle = int(np.clip(np.searchsorted(ends, ends[-1] / 2), 1, len(text) - 2))
-    parts = text[: middle + 1], text[middle:]  # a part's first token is not scored
+    overlap = 0 if cfg.instructions else 1  # a text's first token is not scored
+    parts = text[: middle + overlap], text[middle:]
     return [evaluate(model, part, cfg.context_length, *how).bits_per_byte for part in parts]
