@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 from ..flags.parser import flags_in
-from ..formats.metrics import iter_metrics, read_summary
+from ..formats.metrics import placed_lines, read_summary
 from ..measure.verdict import judge, leak_verdict
 from ..support.errors import UserError, printable
 from ..support.table import table
@@ -74,12 +74,9 @@ def results_table(folders: Sequence[Path], in_bits: bool = False) -> str:
 
 
 def _cells(folder: Path) -> list[str]:
-    scores, tokens, step = [], 0, 0
-    for line in iter_metrics(folder):
-        tokens, step = line.get("tokens", tokens), line["step"]
-        scores += [line | {"tokens": tokens}] if "val_loss" in line else []
-    if not scores:
-        return [f"{step:,}", *[""] * 5]
+    lines = placed_lines(folder, "tokens")
+    if not (scores := [line for line in lines if "val_loss" in line]):
+        return [f"{lines[-1]['step']:,}", *[""] * 5]
     last, best = scores[-1], min(scores, key=lambda line: line["val_loss"])
     seconds = last.get("train_seconds", 0)
     return [
@@ -88,7 +85,7 @@ def _cells(folder: Path) -> list[str]:
         f"{last['bits_per_byte']:.3f}" if "bits_per_byte" in last else "",
         f"{best['val_loss']:.4f} at step {best['step']:,}",
         f"{seconds:,.1f}",
-        f"{last['tokens'] / seconds:,.0f}" if seconds else "",
+        f"{last['x'] / seconds:,.0f}" if seconds else "",
     ]
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..formats.metrics import METRICS, iter_metrics
+from ..formats.metrics import placed_lines
 from ..support.errors import UserError, printable
 from ..support.storage import atomic_write
 from .compare import group_runs
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 AXIS_LABELS = {"tokens": "Tokens trained on", "seconds": "Training seconds"}
 PANELS = {"lr": "Rate", "grad_norm": "Gradient norm"}  # below the losses of a single run
-MOST_POINTS = 4000  # of a training curve: a chart has fewer pixels than that
 FOR_OTHER_SCRIPTS = "Noto Sans CJK JP,PingFang SC,Arial Unicode MS,Microsoft YaHei,Noto Sans"
 
 
@@ -53,7 +52,7 @@ def plot_runs(folders: Sequence[Path], path: Path, x: str = "tokens", y: str = "
     Runs that differ only in their seed are drawn as their mean, with a band for their spread.
     """
     groups, alone = group_runs(folders), len(folders) == 1
-    logs = [[_placed_lines(folder, x) for folder in group.runs.values()] for group in groups]
+    logs = [[placed_lines(folder, x) for folder in group.runs.values()] for group in groups]
     first, key = logs[0][0], "val_loss" if y == "loss" else "bits_per_byte"
     below = [name for name in PANELS if alone and _curve(first, name)[0]]
     axes, *others = panels = new_panels(7, 4 + 1.1 * len(below), [3.5, *[1] * len(below)])
@@ -96,7 +95,7 @@ def plot_experiment(arms: list[dict], path: Path) -> None:
     for index, arm in enumerate(arms):
         ended = [run for run, loss in zip(arm["runs"], arm["losses"], strict=True) if loss]
         # The untrained model's loss would flatten the rest.
-        logs = [[line for line in _placed_lines(Path(run), x) if line["step"]] for run in ended]
+        logs = [[line for line in placed_lines(Path(run), x) if line["step"]] for run in ended]
         _draw_mean(above, logs or [[]], "bits_per_byte", f"C{index}")
         if arm.get("difference") is not None:
             reach = None if arm["low"] is None else arm["high"] - arm["difference"]
@@ -136,20 +135,6 @@ def _fonts() -> list[str]:
     from matplotlib.font_manager import get_font_names
 
     return ["DejaVu Sans", *sorted(set(FOR_OTHER_SCRIPTS.split(",")) & set(get_font_names()))]
-
-
-def _placed_lines(folder: Path, x: str) -> list[dict]:
-    """The log, with each line's place under "x". A long run's steps are thinned out evenly."""
-    steps = max((line["step"] for line in iter_metrics(folder)), default=None)
-    if steps is None:
-        raise UserError(f"{folder} has no {METRICS} with steps in it. Give a run folder.")
-    lines, tokens, stride = [], 0, steps // MOST_POINTS + 1
-    for line in iter_metrics(folder):
-        tokens = line.get("tokens", tokens)
-        place = line.get("train_seconds") if x == "seconds" else tokens  # only evaluations have it
-        if place is not None and ("val_loss" in line or line["step"] % stride == 0):
-            lines.append(line | {"x": place})
-    return lines
 
 
 def _curve(lines: list[dict], key: str) -> tuple[list[float], list[float]]:

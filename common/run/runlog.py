@@ -232,7 +232,7 @@ class Run:
         self.evaluations.append(line)
         self.health.add(line)
         self.folder.log([line])
-        self.progress.loggers.log([line])
+        self.progress.log([line])
         self.progress.say(f"step {self.step}/{self.cfg.steps}: {text}")
 
     def _look_for_a_leak(self, model: GPTModel, training: bool = False) -> None:

@@ -192,9 +192,10 @@ def test_a_new_flag_needs_only_its_declaration(monkeypatch):
     assert parse_options("train", ["--config", "run/config.toml"]).label_smoothing == 0.25
 
 
-@pytest.mark.parametrize("method", ["__init__", "log", "close"])
+@pytest.mark.parametrize("method", ["__init__", "add_scalar", "close"])
 def test_a_failing_logger_never_stops_training(method, monkeypatch):
-    monkeypatch.setattr(f"common.display.loggers.TensorBoard.{method}", lambda *args: 1 / 0)
+    writer = "torch.utils.tensorboard.SummaryWriter"
+    monkeypatch.setattr(f"{writer}.{method}", lambda *args, **named: 1 / 0)
     out = call(TUNED, *SLIGHT, "--steps", 3, "--tensorboard", "--out", "run").ok().out
     assert out.count("TensorBoard failed") == (method != "close") and saved("run").step == 3
 
