@@ -25,7 +25,7 @@ from .common.flags.arguments import fraction, non_negative, path, whole
 from .common.flags.config_file import as_words
 from .common.flags.options import TEMPLATES
 from .common.flags.parser import build_parser, given_flags, options_from
-from .common.formats.export import check_destination, write_model
+from .common.formats.export import export
 from .common.formats.metrics import read_metrics, read_summary
 from .common.formats.runfolder import RunFolder
 from .common.generate import Sampling, generate_text
@@ -225,11 +225,9 @@ class Model(LoadedModel):
         if to not in ("hf", "gguf", "peft", "book"):
             raise UserError(f"to must be 'hf', 'gguf', 'peft' or 'book', not {to!r}.")
         with _restoring_tf32_and_explaining():
-            destination, base = _location("out", out), vars(self.module).get("_base")
-            sources = [self.source, base] if base else [self.source]
-            check_destination(destination, to, overwrite, sources, force, dtype)
-            how = self.source, base, allow_missing_edits, dtype
-            return write_model(self.module, self.tokenizer, to, destination, *how)
+            how: dict = {"allow_missing_edits": allow_missing_edits, "force": force, "dtype": dtype}
+            opened = self.module, self.tokenizer
+            return export(self.source, to, _location("out", out), overwrite, **how, opened=opened)
 
 
 def load(

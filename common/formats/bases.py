@@ -73,9 +73,9 @@ def _overlap(some: Iterable[Path], others: Sequence[Path]) -> bool:
     )
 
 
-def refuse_own_source(out: Path, changed: Sequence[Path], sources: Iterable[str]) -> None:
+def refuse_own_source(out: Path, changed: Sequence[Path], sources: list[str | None]) -> None:
     """`changed` are the files that a command may write or remove, and `sources` what it reads."""
-    for source in map(model_path, sources):
+    for source in map(model_path, filter(None, sources)):
         if _overlap([source / BEST, *_files_of(source)], changed):
             raise UserError(
                 f"--out {out} would replace its own source, {source}, or that model's base. "

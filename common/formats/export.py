@@ -1,7 +1,7 @@
 """Write a model in another tool's format, whole or not at all."""
 
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -9,9 +9,9 @@ import torch
 
 from ..building.architectures import edits_in
 from ..config import ModelConfig
-from ..edits.record import FUNCTION, some_parts
+from ..edits.record import FUNCTION, Edits, some_parts
 from ..lora import is_adapter, merge_adapters
-from ..model import STOCK_WEIGHT, GPTModel
+from ..model import STOCK_WEIGHT, GPTModel, State
 from ..support.errors import UserError, quoted, warn
 from ..support.storage import atomic_write
 from ..text.chat.messages import Unusable
@@ -42,22 +42,55 @@ def export(
     allow_missing_edits: bool = False,
     force: bool = False,
     dtype: str = "fp32",
+    opened: tuple[GPTModel, Tokenizer] | None = None,
 ) -> str:
-    """Returns how to open the result."""
-    check_destination(out, to, overwrite, [model, *filter(None, [tokenizer_name])], force, dtype)
-    stored = load_pretrained(model, n_heads, tokenizer_name)
-    if stored.base:
-        refuse_own_source(out, _replaced(out, to), [stored.base])
-    if stored.edits and not allow_missing_edits:
-        _refuse_edited(stored.edits.of_the_model, model)
-    plain = as_trained(stored, edit, model, allow_missing_edits)
-    tokenizer, base = stored.tokenizer, stored.base
-    return write_model(plain, tokenizer, to, out, model, base, allow_missing_edits, dtype)
+    """Returns how to open the result. `opened` is the same model, if it is in memory already."""
+    if dtype != "fp32" and (dtype, to) != ("q8_0", "gguf"):
+        raise UserError(f"--to {to} has no --dtype {dtype}. Use fp32, or q8_0 with --to gguf.")
+    replaced = [out / name for name in FOLDERS[to]] if to in FOLDERS else [out]
+    refuse_own_source(out, replaced, [model, tokenizer_name])
+    if _is_taken(out, to, overwrite) and not force:
+        refuse_what_runs_need(out, replaced)
+    if not opened:
+        stored = load_pretrained(model, n_heads, tokenizer_name)
+        if stored.edits and not allow_missing_edits:
+            _refuse_edited(stored.edits, model)
+        opened = as_trained(stored, edit, model, allow_missing_edits), stored.tokenizer
+    plain, tokenizer = opened
+    base, rows = vars(plain)["_base"]
+    refuse_own_source(out, replaced, [base])
+    _refuse_edited(edits_in(plain), model, allow_missing_edits)
+    cfg, weights = plain.cfg, _weights_for(to, plain, model)
+    base = f"openai-community/{base}" if base in OPENAI_MODELS else str(base)
+    with _staged(out, to) as folder:
+        if to == "book":
+            with atomic_write(folder / out.name) as file:
+                torch.save(to_book(cfg, weights), file)
+        elif to == "gguf":
+            write_gguf(folder / out.name, cfg, weights, tokenizer, dtype)
+        elif to == "peft":
+            write_peft(folder, cfg, weights, tokenizer, base, rows)
+        else:
+            write_hf(folder, cfg, weights, tokenizer)
+    return f"Wrote {out}. " + "\n".join(_how_to_open(out, to, cfg, tokenizer, base))
 
 
-def _refuse_edited(parts: Iterable[str], label: str, is_allowed: bool = False) -> None:
+def _is_taken(out: Path, to: str, overwrite: bool) -> bool:
+    """Whether something is there. It is refused unless it may be overwritten."""
+    if out.exists() and out.is_dir() != (to in FOLDERS):
+        kind, wanted = ("folder", "file") if out.is_dir() else ("file", "folder")
+        raise UserError(f"--out {out} already exists as a {kind}. --to {to} writes a {wanted}.")
+    is_taken = any(file.name != STAGING for file in out.iterdir()) if out.is_dir() else out.exists()
+    if is_taken and not overwrite:
+        raise UserError(f"{out} already exists. Choose another --out, or add --overwrite.")
+    if to == "peft" and (out / "config.json").is_file():  # transformers would apply them to it
+        raise UserError(f"{out} holds a whole model. Choose another --out for the adapters.")
+    return is_taken
+
+
+def _refuse_edited(edits: Edits, label: str, is_allowed: bool = False) -> None:
     """An edit that has only set or frozen some weights leaves a stock model behind."""
-    if edited := [part for part in parts if part != FUNCTION]:
+    if edited := [part for part in edits.of_the_model if part != FUNCTION]:
         fault = f"{label} is not a stock model: it has edits in {some_parts(edited)}"
         if not is_allowed:
             raise UserError(
@@ -67,17 +100,8 @@ def _refuse_edited(parts: Iterable[str], label: str, is_allowed: bool = False) -
         warn(f"{fault}, which the export lacks")
 
 
-def write_model(
-    plain: GPTModel,
-    tokenizer: Tokenizer,
-    to: str,
-    out: Path,
-    model: str,
-    base: str | None = None,
-    allow_missing_edits: bool = False,
-    dtype: str = "fp32",
-) -> str:
-    _refuse_edited(edits_in(plain).of_the_model, model, allow_missing_edits)
+def _weights_for(to: str, plain: GPTModel, model: str) -> State:
+    """It refuses a model that this format cannot hold."""
     cfg, weights = plain.cfg, {name: tensor.cpu() for name, tensor in plain.weights().items()}
     if added := [n for n in weights if not (STOCK_WEIGHT.fullmatch(n) or is_adapter(n))]:
         raise UserError(f"No other program has a place for {model}'s {some_parts(added)}.")
@@ -92,20 +116,7 @@ def write_model(
         raise UserError(f"The book's GPTModel cannot hold {model}, a {family}. Use --to hf.")
     if to not in FOLDERS and cfg.exact_gelu:
         raise UserError(f"{model} has the exact GELU, and --to {to} only tanh's. Use --to hf.")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    base = f"openai-community/{base}" if base in OPENAI_MODELS else str(base)
-    if to == "book":
-        with atomic_write(out) as file:
-            torch.save(to_book(cfg, weights), file)
-    else:
-        with _staged(out, to) as folder:
-            if to == "gguf":
-                write_gguf(folder / out.name, cfg, weights, tokenizer, dtype)
-            elif to == "peft":
-                write_peft(folder, cfg, weights, tokenizer, base, vars(plain).get("_rows", {}))
-            else:
-                write_hf(folder, cfg, weights, tokenizer)
-    return f"Wrote {out}. " + "\n".join(_how_to_open(out, to, cfg, tokenizer, base))
+    return weights
 
 
 def _how_to_open(
@@ -147,7 +158,7 @@ def _staged(out: Path, to: str) -> Iterator[Path]:
     # An existing `out` may be a mount point, and no file can be renamed into one from outside.
     staging = out / STAGING if out.is_dir() else Path(f"{out}.{STAGING}")
     shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir()
+    staging.mkdir(parents=True)
     try:
         yield staging
         (folder := out if to in FOLDERS else out.parent).mkdir(exist_ok=True)
@@ -158,25 +169,3 @@ def _staged(out: Path, to: str) -> Iterator[Path]:
             (staging / name).replace(folder / name)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
-
-
-def _replaced(out: Path, to: str) -> list[Path]:
-    return [out / name for name in FOLDERS[to]] if to in FOLDERS else [out]
-
-
-def check_destination(
-    out: Path, to: str, overwrite: bool, sources: list[str], force: bool, dtype: str
-) -> None:
-    if dtype != "fp32" and (dtype, to) != ("q8_0", "gguf"):
-        raise UserError(f"--to {to} has no --dtype {dtype}. Use fp32, or q8_0 with --to gguf.")
-    refuse_own_source(out, _replaced(out, to), sources)
-    if out.exists() and out.is_dir() != (to in FOLDERS):
-        kind, wanted = ("folder", "file") if out.is_dir() else ("file", "folder")
-        raise UserError(f"--out {out} already exists as a {kind}. --to {to} writes a {wanted}.")
-    is_taken = any(file.name != STAGING for file in out.iterdir()) if out.is_dir() else out.exists()
-    if is_taken and not overwrite:
-        raise UserError(f"{out} already exists. Choose another --out, or add --overwrite.")
-    if to == "peft" and (out / "config.json").is_file():  # transformers would apply them to it
-        raise UserError(f"{out} holds a whole model. Choose another --out for the adapters.")
-    if is_taken and not force:
-        refuse_what_runs_need(out, _replaced(out, to))

@@ -67,12 +67,17 @@ class RunFolder:
             if self.world.is_main:
                 self._acquire()
                 marker.touch()
-        try:
-            with self.world.fail_together():
-                self._wait_for(marker)
-        finally:
-            if self.world.is_main:
-                marker.unlink()
+        deadline = time.monotonic() + SHARED_DISK_SECONDS
+        while not marker.exists() and time.monotonic() < deadline:
+            time.sleep(0.2)
+        seen = self.world.gather(marker.exists())
+        if self.world.is_main:
+            marker.unlink()
+        if not all(seen):
+            raise UserError(
+                f"Rank {seen.index(False)} does not see rank 0's run folder at {self.path}. "
+                "--out must be on a disk that is shared by all machines."
+            )
 
     def _acquire(self) -> None:
         try:
@@ -83,16 +88,6 @@ class RunFolder:
             is_live = isinstance(error, Timeout)
             cause = "it is in use by another live run" if is_live else error.strerror
             raise UserError(f"Cannot write to {self.path}: {cause}. Use another --out.") from None
-
-    def _wait_for(self, marker: Path) -> None:
-        deadline = time.monotonic() + SHARED_DISK_SECONDS
-        while not marker.exists():
-            if time.monotonic() > deadline:
-                raise UserError(
-                    f"Rank {self.world.rank} does not see rank 0's run folder at {self.path}. "
-                    "--out must be on a disk that is shared by all machines."
-                )
-            time.sleep(0.2)
 
     def is_in_use(self) -> bool:
         """Whether a live run holds it."""

@@ -41,11 +41,16 @@ def load_tensor_file(path: Path) -> Any:
         raise UserError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     if head.startswith(b"GGUF"):
         raise UserError(f"{path} is a GGUF file, which we only write. Give the model's own folder.")
-    if path.suffix != ".safetensors":
-        return _load_beside_objects(path)
-    with explained(f"{path} is damaged or truncated", COPY_AGAIN, SafetensorError):
-        names = safe_open(path, "pt").keys()
-        return {name: _one_tensor(path, name) for name in names}
+    if path.suffix == ".safetensors":
+        with explained(f"{path} is damaged or truncated", COPY_AGAIN, SafetensorError):
+            names = safe_open(path, "pt").keys()
+            return {name: _one_tensor(path, name) for name in names}
+    # Training scripts often save their argparse.Namespace, or NumPy numbers, with the weights.
+    classes = []
+    with suppress(Exception):  # the loading below says what is wrong with the file
+        classes = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    with torch.serialization.safe_globals([(_Unloaded, name) for name in classes]):
+        return load_torch_file(path)
 
 
 def _one_tensor(path: Path, name: str) -> torch.Tensor:
@@ -53,15 +58,6 @@ def _one_tensor(path: Path, name: str) -> torch.Tensor:
     with safe_open(path, "pt") as file:
         tensor = file.get_tensor(name)
         return tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
-
-
-def _load_beside_objects(path: Path) -> Any:
-    """Training scripts often save their argparse.Namespace, or NumPy numbers, with the weights."""
-    names = []
-    with suppress(Exception):  # the loading below says what is wrong with the file
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    with torch.serialization.safe_globals([(_Unloaded, name) for name in names]):
-        return load_torch_file(path)
 
 
 def load_torch_file(path: Path, mapped: bool = False) -> Any:

@@ -7,13 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from ..building.architectures import (
-    check_weights,
-    edit_for_weights,
-    edits_in,
-    meta_model,
-    model_with,
-)
+from ..building import architectures
 from ..building.token_rows import set_rows
 from ..config import ModelConfig
 from ..edits.record import Edits, compare_edits
@@ -92,12 +86,14 @@ def as_trained(
 ) -> GPTModel:
     """The plain model. It warns if its edits are not those that these weights were trained with."""
     cfg, weights, recorded = stored.cfg, stored.weights, stored.edits
-    loaded = edit_for_weights(cfg, weights, recorded, edit, label, False, allow_missing)
-    model = model_with(cfg, weights, loaded, stored.seed)
+    loaded = architectures.edit_for_weights(
+        cfg, weights, recorded, edit, label, False, allow_missing
+    )
+    model = architectures.model_with(cfg, weights, loaded, stored.seed)
     if recorded:
-        present = edits_in(model).of_the_model
+        present = architectures.edits_in(model).of_the_model
         warn(compare_edits(recorded.of_the_model, present, label, False, allow_missing))
-    vars(model)["_rows"] = (stored.base_record or {}).get("rows", {})  # PEFT's export needs them
+    vars(model)["_base"] = stored.base, (stored.base_record or {}).get("rows", {})  # for an export
     return model
 
 
@@ -167,7 +163,7 @@ def _checked(
             f"Wrong tokenizer: {label} has a vocabulary of {rows:,}, and {tokenizer.name} has "
             f"{size:,}. Name the one it was trained with in --tokenizer."
         )
-    check_weights(meta_model(cfg), weights, label)
+    architectures.check_weights(architectures.meta_model(cfg), weights, label)
     for name in weights:  # in place, so that no weight is in memory twice
         weights[name] = weights[name].detach().float().contiguous()
     weights["tok_emb.weight"] = weights["tok_emb.weight"][:size]
@@ -190,7 +186,7 @@ def _from_peft(fetch: Fetch, file: Path, label: str, base: Pretrained, record: d
         adapters, record["rows"] = read_peft(fetch, read_json(file), base.cfg, label)
         set_rows(base.weights, record["rows"])
         cfg = widen_adapters(base.cfg, weights := base.weights | adapters, 1)
-    check_weights(meta_model(cfg), weights, label)
+    architectures.check_weights(architectures.meta_model(cfg), weights, label)
     return Pretrained(cfg, weights, tokenizer, base.edits, base.seed, record["name"], record)
 
 
