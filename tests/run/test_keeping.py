@@ -245,16 +245,16 @@ def test_a_stop_in_the_middle_of_an_evaluation_saves_at_once(stop, monkeypatch, 
     request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
     flags = [*SLIGHT, "--steps", 4, "--eval-every", 2, "--eval-tokens", 640, "--resume"]
     call(TUNED, *flags, "--out", "unbroken").ok()
-    score, scored = evaluate.score_tokens, []
+    read, scored = evaluate.read_windows, []
 
     def interrupted(*batch):
         if len(losses("run")) == 2:
             scored.append(batch)
             os.kill(os.getpid(), getattr(signal, stop))
-        return score(*batch)
+        return read(*batch)
 
     with monkeypatch.context() as patch:
-        patch.setattr(evaluate, "score_tokens", interrupted)
+        patch.setattr(evaluate, "read_windows", interrupted)
         assert call(TUNED, *flags, "--out", "run").code == 128 + getattr(signal, stop)
     assert len(scored) == 1 and saved("run").step == 2  # one batch of the ten
     call(TUNED, *flags, "--out", "run").ok()
