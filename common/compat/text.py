@@ -44,6 +44,7 @@ def load_corpus(names: Sequence[str], encoding: str | None, tokenizer: Tokenizer
     if len(corpus.tokens.shards) == 1 and corpus.tokens.shards[0].dtype == tokenizer.dtype:
         return replace(corpus, tokens=corpus.tokens.shards[0].map())
     with tempfile.TemporaryFile(dir=cache_folder("joined")) as file:  # the map outlives its name
-        file.writelines(block.data for block in corpus.tokens.blocks())
+        for start in range(0, len(corpus.tokens), 2**22):
+            file.write(np.asarray(corpus.tokens[start : start + 2**22]).data)
         file.flush()
         return replace(corpus, tokens=np.memmap(file, tokenizer.dtype, mode="r"))

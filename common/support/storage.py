@@ -1,6 +1,5 @@
 """Where downloads and tokens are kept, and how a file is written so that half of it never shows."""
 
-import errno
 import hashlib
 import os
 import time
@@ -52,10 +51,10 @@ def atomic_write(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
         cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps it
         if not isinstance(cause, OSError) or not cause.strerror:
             raise
-        kept = " The earlier file is unchanged." if path.exists() else ""
-        full = cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        remedy = "Free some space" if full else "Check that its folder exists and is writable"
-        raise UserError(f"Could not write {path}: {cause.strerror}.{kept} {remedy}.") from None
+        raise UserError(
+            f"Could not write {path}: {cause.strerror}. Any earlier file is unchanged. Check that "
+            "its folder exists, is writable and has space."
+        ) from None
     finally:
         with suppress(OSError):  # a read-only disk refuses even when there is nothing to remove
             partial.unlink()

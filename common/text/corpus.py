@@ -8,7 +8,7 @@ from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
-from ..support.errors import UserError, one_line, quoted, some_of
+from ..support.errors import UserError, one_line, quoted
 from .download import download
 from .folders import MAYBE_RECORDS, choose_files, visible_files, without_own_output
 from .hub import data_set_files, hub_file
@@ -38,9 +38,7 @@ class Source:
         return self.remote_bytes or (self.path.stat().st_size if self.path.exists() else 0)
 
     def fetched(self) -> "Source":
-        if self.fetch is None:
-            return self
-        if path := self.fetch():
+        if path := self.fetch() if self.fetch else self.path:
             return replace(self, path=path, fetch=None)
         raise UserError(f"{self.label} is no longer on the Hub. Name a revision, as NAME@REVISION.")
 
@@ -65,21 +63,14 @@ def split_sources(
         training = _without(training, validation) or training
         validation = _without(validation, training)
         if not validation:
-            raise UserError(
-                f"Every file of --val-data {some_of(request.val_data)} is also training data. "
-                "Name other files, or leave out --val-data to validate on the last tenth."
-            )
+            raise UserError("Every file of --val-data is also training data. Name other files.")
     return training, validation, notes + [f"validation: {note}" for note in val_notes]
 
 
 def _without(sources: list[Source], others: list[Source]) -> list[Source]:
     """A file that was named stays. One that was only found gives way to the other side."""
-
-    def identity(source: Source) -> object:
-        return source.label if source.fetch else source.path.resolve()
-
-    taken = set(map(identity, others))
-    return [s for s in sources if not s.may_be_empty or identity(s) not in taken]
+    taken = {source.path.resolve() for source in others}
+    return [s for s in sources if not s.may_be_empty or s.path.resolve() not in taken]
 
 
 def find_sources(
@@ -140,4 +131,4 @@ def _hub_sources(address: str, choose: Callable) -> Iterator[Source]:
     fetch = partial(hub_file, repo, remedy="Try again.", repo_type="dataset", revision=revision)
     for name in map(Path.as_posix, files):
         label = one_line(f"hf://datasets/{repo}/{name}")
-        yield Source(Path(name), label, True, remote_bytes=sizes[name], fetch=partial(fetch, name))
+        yield Source(Path(label), label, True, remote_bytes=sizes[name], fetch=partial(fetch, name))

@@ -11,13 +11,14 @@ from ..support.errors import UserError, some_of
 from ..support.storage import checksum
 from .corpus import Source, builtin_text, split_sources
 from .request import DataRequest
-from .token_cache import cached_tokens, first_releases_tokens
-from .token_files import FileTokens, checked_shard, find_shard
+from .token_cache import cached_tokens
+from .token_files import checked_shard, find_shard
 from .tokenizer import Tokenizer
-from .tokens import TokenChain, Tokens, digest, sample, share_found_in
+from .tokens import Shard, TokenChain, Tokens, digest, sample
 
 IN_MEMORY_TOKENS = 2**23
 FINGERPRINT_WINDOWS = 1024
+PASSAGES, SEARCHED_TOKENS = 32, 2**26
 FLATTERED = "so the validation loss will flatter the model"
 
 
@@ -27,7 +28,7 @@ class Corpus:
     fingerprint: str  # of the tokens, so a file saved another way is still the same data
     label: str
     notes: list[str]
-    files: dict[str, str] = field(default_factory=dict)  # each file's label, by its checksums
+    files: dict = field(default_factory=dict)  # each shard's label, by its checksum and its path
     has_fields: bool = False  # some of it came from a field of a record
 
 
@@ -132,48 +133,48 @@ def _read_sources(
     label = some_of(request.data, 3 if len(request.data) <= 3 else 1)
     tokenizer = tokenizer.for_documents if request.reader > 4 else tokenizer
     limit = request.max_tokens or 2**62
-    files = _tokenise(sources, request, tokenizer, limit)
-    chain = TokenChain([file.shard for file in files], tokenizer.vocab_size)[:limit]
+    shards = _tokenise(sources, request, tokenizer, limit, notes)
+    chain = TokenChain(shards, tokenizer.vocab_size)[:limit]
     if not len(chain):
         raise UserError(f"{label} is empty: it holds no text. Give something else.")
     if is_cut := len(chain) == limit:
-        notes.append(f"stopped at {limit:,} tokens, in file {len(files)} of {len(sources)}")
-    notes += _reading_notes(files, request)
+        notes.append(f"stopped at {limit:,} tokens, in file {len(shards)} of {len(sources)}")
+    notes += _reading_notes(shards, request)
     tokens: Tokens = np.asarray(chain) if len(chain) <= IN_MEMORY_TOKENS else chain
     if request.reader == 1:
-        fingerprint = files[0].checksum
+        fingerprint = shards[0].checksum
     elif isinstance(tokens, np.ndarray):
         fingerprint = digest(tokens)
     else:  # too many to read them all
-        whole = [file.checksum for file in (files[:-1] if is_cut else files)]
+        whole = [shard.checksum for shard in (shards[:-1] if is_cut else shards)]
         sampled = digest(sample(chain, FINGERPRINT_WINDOWS))
         fingerprint = checksum(repr((len(chain), sampled, *whole)))
-    labels = {k: f.shard.label for f in files if f.shard.count for k in (f.checksum, f.key) if k}
+    files = {key: shard.label for shard in chain.shards for key in (shard.checksum, shard.path)}
     # If --max-tokens ended the reading, the files with fields may be among the others.
-    has_fields = len(files) < len(sources) or any(file.tally.fields for file in files)
-    return Corpus(tokens, fingerprint, label, notes, labels, has_fields)
+    has_fields = len(shards) < len(sources) or any(shard.tally.fields for shard in shards)
+    return Corpus(tokens, fingerprint, label, notes, files, has_fields)
 
 
 def _tokenise(
-    sources: list[Source], request: DataRequest, tokenizer: Tokenizer, limit: int
-) -> list[FileTokens]:
+    sources: list[Source], request: DataRequest, tokenizer: Tokenizer, limit: int, notes: list[str]
+) -> list[Shard]:
     """The first files, which together have `limit` tokens or more."""
     if request.reader == 1:
-        return [first_releases_tokens(sources, request, tokenizer)]
-    files, total, size = [], 0, sum(source.size for source in sources)
+        return [cached_tokens(sources, request, tokenizer, limit, int)]
+    shards, total, size = [], 0, sum(source.size for source in sources)
     with tqdm(None, "Tokenising", size, unit="B", unit_scale=True, delay=1, disable=None) as bar:
         for source in map(Source.fetched, sources):
             if shard := find_shard(source, tokenizer.vocab_size):
-                file = checked_shard(shard, tokenizer)
+                shard = checked_shard(shard, tokenizer, notes)
             else:
-                file = cached_tokens(source, request, tokenizer, limit - total + 1, bar.update)
-                if file.shard.count and not total:  # end-of-text goes between documents, not first
-                    count, offset = file.shard.count - 1, tokenizer.dtype.itemsize
-                    file = replace(file, shard=replace(file.shard, count=count, offset=offset))
-            files.append(file)
-            if (total := total + file.shard.count) >= limit:
+                shard = cached_tokens([source], request, tokenizer, limit - total + 1, bar.update)
+                bar.update(source.size if shard.reused else 0)
+                if shard.count and not total:  # end-of-text goes between documents, not first
+                    shard = replace(shard, count=shard.count - 1, offset=tokenizer.dtype.itemsize)
+            shards.append(shard)
+            if (total := total + shard.count) >= limit:
                 break
-    return files
+    return shards
 
 
 def _refuse_unused_field(request: DataRequest, *corpora: Corpus) -> None:
@@ -186,20 +187,27 @@ def _refuse_unused_field(request: DataRequest, *corpora: Corpus) -> None:
 
 
 def _overlap_notes(train: Tokens, validation: Tokens, tokenizer: Tokenizer) -> list[str]:
-    share = share_found_in(train, validation, tokenizer.end_of_text, tokenizer.byte_lengths)
+    """A warning, if a tenth of some passages of the validation text are in the training text."""
+    passages = set()
+    for start in range(0, len(validation), len(validation) // PASSAGES + 1):
+        window = np.asarray(validation[start : start + 256])
+        # Documents may come in another order, so a passage stays inside one.
+        first, *whole = np.split(window, np.flatnonzero(window == tokenizer.end_of_text))
+        passage = whole[0][1:] if whole else first
+        sizes = np.cumsum(tokenizer.byte_lengths[passage])
+        if len(passage) and sizes[-1] >= 32:  # a shorter one may recur by chance
+            passages.add(passage[: np.searchsorted(sizes, 128) + 1].tobytes())
+    starts = range(0, min(len(train), SEARCHED_TOKENS), 2**22) if passages else ()
+    blocks = (np.asarray(train[start : start + 2**22 + 256]).tobytes() for start in starts)
+    share = len({p for block in blocks for p in passages if p in block}) / max(len(passages), 1)
     found = f"{share:.0%} of the passages sampled from the validation text"
     return [f"warning: {found} are also in the training text, {FLATTERED}"] if share >= 0.1 else []
 
 
-def _reading_notes(files: list[FileTokens], request: DataRequest) -> list[str]:
-    notes, tallies = [], {file.shard.label: file.tally for file in files}
-    if doubtful := next((file for file in files if file.doubt), None):
-        notes.append(
-            f"warning: {doubtful.shard.label} is unlikely to hold this tokenizer's ids: "
-            f"{doubtful.doubt}. Check --tokenizer, and save ids as uint16 or in a .npy file"
-        )
-    if reused := sum(file.reused for file in files):
-        some = f" for {reused:,} of {len(files):,} files" if reused < len(files) else ""
+def _reading_notes(shards: list[Shard], request: DataRequest) -> list[str]:
+    notes, tallies = [], {shard.label: shard.tally for shard in shards}
+    if reused := sum(shard.reused for shard in shards):
+        some = f" for {reused:,} of {len(shards):,} files" if reused < len(shards) else ""
         notes.append(f"tokens reused from the cache{some}")
     for fields in dict.fromkeys(tuple(tally.fields) for tally in tallies.values() if tally.fields):
         names = [name for name, tally in tallies.items() if tuple(tally.fields) == fields]

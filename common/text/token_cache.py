@@ -29,75 +29,77 @@ from .documents import Block, Progress, Tally, read_text
 from .folders import MAYBE_RECORDS
 from .readers.textfile import format_suffix, unpacked
 from .request import DataRequest
-from .token_files import FileTokens
 from .tokenizer import END_OF_TEXT, Tokenizer
 from .tokens import Shard, checked_ids
 
-FORMAT_VERSION = 2
 PIECE_CHARS = 200_000  # twice this stays below the run of spaces at which tiktoken panics
 CONTEXT_CHARS = 256
 CUTS_TO_TRY = 20
 LARGE_FILE_BYTES = 2**25
-MISSING_OR_DAMAGED = OSError, ValueError, KeyError, TypeError
+FIRST_FORMAT = {"dtype": "<u2", "whole": True, "tally": {"has_text": True}}  # what it left unsaid
 # GPT-2's tokenizer never merges across these places: after a word, and before <|endoftext|>.
 SAFE_CUT = re.compile(r"(?<=\S)[ \t\n]|(?<=[^\W_])[,.。，]|<\|endoftext\|>")
 
 
 def cached_tokens(
-    source: Source, request: DataRequest, tokenizer: Tokenizer, enough: int, progress: Progress
-) -> FileTokens:
-    """The file's tokens: all of them, or at least `enough`."""
-    content, suffix = content_hash(source), format_suffix(source.path.name)
-    reading: tuple = (suffix, request.encoding, list(request.text_field))
-    if request.reader > 2 and suffix in MAYBE_RECORDS:
-        reading += (min(request.reader, 3 if suffix == ".json" else 4),)  # when it last changed
-    key = checksum(ascii((tokenizer.fingerprint, reading, content)))[:32]
-    path = cache_folder(f"tokens-v{FORMAT_VERSION}") / f"{key}.bin"
-
-    def from_the_cache() -> FileTokens | None:
-        with suppress(*MISSING_OR_DAMAGED):
-            record = _checked_record(path)
-            tally = Tally(**record["tally"])
-            # What a folder may skip is refused when it is named, and reading it says why.
-            may_skip = source.may_lack_text if tally.not_data else source.may_be_empty
-            if (record["whole"] or record["tokens"] > enough) and (tally.has_text or may_skip):
-                progress(source.size)
-                shard = Shard(path, source.label, record["tokens"], dtype=tokenizer.dtype.str)
-                return FileTokens(shard, record["sha256"], key, tally, reused=True)
-        return None
-
-    if found := from_the_cache():
+    sources: list[Source], request: DataRequest, tokenizer: Tokenizer, enough: int, read: Progress
+) -> Shard:
+    """All of one file's tokens, or at least `enough`. Only release 0.1 joined several files."""
+    path, source = _entry(sources, request, tokenizer), sources[0]
+    if found := _stored(path, source, enough):
         return found
     with cache_lock(path):
-        if found := from_the_cache():  # another process has just built it
+        if found := _stored(path, source, enough):  # another process has just built it
             return found
-        tally = Tally()
-        tokens = _tokens_of(read_text(source, request, tally, progress), tokenizer, source.label)
-        record = _write_tokens(path, tokens, enough)
-        record["dtype"] = tokenizer.dtype.str
-        if content_hash(source) != content:
-            raise UserError(f"{source.label} changed while it was read. Start again.")
-        _write_record(path, record | {"format_version": FORMAT_VERSION, "tally": asdict(tally)})
-    shard = Shard(path, source.label, record["tokens"], dtype=tokenizer.dtype.str)
-    return FileTokens(shard, record["sha256"], key, tally)
+        tally, digest, count = Tally(has_text=request.reader == 1), hashlib.sha256(), 0
+        if request.reader == 1:
+            blocks: Iterator[Block] = read_corpus(sources, request.encoding, read, tally.drop)
+        else:
+            blocks = read_text(source, request, tally, read)
+        # Syncing many small files is slow, and the checksum shows what a power cut has lost.
+        with atomic_write(path, sync=False) as file:
+            for tokens in _tokens_of(blocks, tokenizer, source.label):
+                file.write(tokens.data)
+                digest.update(tokens.data)
+                if (count := count + len(tokens)) > enough:
+                    break
+            if _entry(sources, request, tokenizer) != path:
+                raise UserError(f"{source.label} changed while it was read. Start again.")
+        shard = Shard(path, source.label, count, tokenizer.dtype.str, 0, digest.hexdigest(), tally)
+        record = {"format_version": min(request.reader, 2), "tokens": count, "dtype": shard.dtype}
+        record |= {"sha256": shard.checksum, "whole": count <= enough, "tally": asdict(tally)}
+        record |= {"dropped": tally.dropped} if request.reader == 1 else {}
+        with atomic_write(path.with_suffix(".json"), sync=False) as file:
+            file.write(json.dumps(record).encode())
+    return shard
 
 
-def first_releases_tokens(
-    sources: list[Source], request: DataRequest, tokenizer: Tokenizer
-) -> FileTokens:
-    """Release 0.1 tokenised all the files as one text, and cached them as one."""
-    contents = [(content_hash(source), source.path.suffixes[-2:]) for source in sources]
-    key = checksum(repr((tokenizer.fingerprint, request.encoding, contents)))[:32]
-    path, dropped = cache_folder("tokens-v1") / f"{key}.bin", list[int]()
-    try:
-        record, reused = _checked_record(path), True
-    except MISSING_OR_DAMAGED:
-        with cache_lock(path):
-            text = read_corpus(sources, request.encoding, int, dropped.append)
-            record, reused = _write_tokens(path, encode_stream(text, tokenizer), 2**62), False
-            _write_record(path, record | {"format_version": 1, "dropped": sum(dropped)})
-    shard = Shard(path, sources[0].label, record["tokens"], dtype=tokenizer.dtype.str)
-    return FileTokens(shard, record["sha256"], reused=reused)
+def _entry(sources: list[Source], request: DataRequest, tokenizer: Tokenizer) -> Path:
+    """Its name is a hash of the text, the tokenizer and the way of reading."""
+    if request.reader == 1:
+        contents = [(content_hash(source), source.path.suffixes[-2:]) for source in sources]
+        key = repr((tokenizer.fingerprint, request.encoding, contents))
+    else:
+        suffix = format_suffix(sources[0].path.name)
+        reading: tuple = (suffix, request.encoding, list(request.text_field))
+        if request.reader > 2 and suffix in MAYBE_RECORDS:
+            reading += (min(request.reader, 3 if suffix == ".json" else 4),)  # when it last changed
+        key = ascii((tokenizer.fingerprint, reading, content_hash(sources[0])))
+    return cache_folder(f"tokens-v{min(request.reader, 2)}") / f"{checksum(key)[:32]}.bin"
+
+
+def _stored(path: Path, source: Source, enough: int) -> Shard | None:
+    """None if the entry is missing, damaged or too short."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        record = FIRST_FORMAT | json.loads(path.with_suffix(".json").read_bytes())
+        count, dtype, tally = record["tokens"], record["dtype"], Tally(**record["tally"])
+        # What a folder may skip is refused when it is named, and reading it says why.
+        may_skip = source.may_lack_text if tally.not_data else source.may_be_empty
+        suffices = (record["whole"] or count > enough) and (tally.has_text or may_skip)
+        has_its_size = path.stat().st_size == count * np.dtype(dtype).itemsize
+        if suffices and has_its_size and content_hash(Source(path, str(path))) == record["sha256"]:
+            return Shard(path, source.label, count, dtype, 0, record["sha256"], tally, reused=True)
+    return None
 
 
 def read_corpus(
@@ -111,32 +113,6 @@ def read_corpus(
             yield str(block).removeprefix(before_the_first)
             before_the_first = ""
         dropped(tally.dropped)
-
-
-def _write_tokens(path: Path, pieces: Iterable[np.ndarray], enough: int) -> dict:
-    digest, count = hashlib.sha256(), 0
-    # Syncing many small files is slow, and the checksum shows what a power cut has lost.
-    with atomic_write(path, sync=False) as file:
-        for tokens in pieces:
-            file.write(tokens.data)
-            digest.update(tokens.data)
-            if (count := count + len(tokens)) > enough:
-                break
-    return {"tokens": count, "sha256": digest.hexdigest(), "whole": count <= enough}
-
-
-def _write_record(path: Path, record: dict) -> None:
-    with atomic_write(path.with_suffix(".json"), sync=False) as file:
-        file.write(json.dumps(record).encode())
-
-
-def _checked_record(path: Path) -> dict:
-    """What the cache says about a file of tokens."""
-    record = json.loads(path.with_suffix(".json").read_bytes())
-    size = record["tokens"] * np.dtype(record.get("dtype", "<u2")).itemsize
-    if path.stat().st_size != size or content_hash(Source(path, str(path))) != record["sha256"]:
-        raise ValueError("the file is damaged")
-    return record
 
 
 def _tokens_of(blocks: Iterable[Block], tokenizer: Tokenizer, label: str) -> Iterator[np.ndarray]:
@@ -173,19 +149,16 @@ def encode_stream(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.nd
 
 def _pieces(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
     """Each piece, after a little of the text that comes before it."""
-    waiting: list[str] = []
-    size, context = 0, ""
+    context = text = ""
     for block in blocks:
-        waiting.append(block)
-        size += len(block)
-        if size > 2 * PIECE_CHARS:
-            text, start = "".join(waiting), 0
-            while len(text) - start > 2 * PIECE_CHARS:
-                end, next_context = _cut(text, start, tokenizer)
-                yield context, text[start:end]
-                start, context = end, next_context
-            waiting, size = [text[start:]], len(text) - start
-    yield context, "".join(waiting)
+        text += block
+        start = 0
+        while len(text) - start > 2 * PIECE_CHARS:
+            end, next_context = _cut(text, start, tokenizer)
+            yield context, text[start:end]
+            start, context = end, next_context
+        text = text[start:]
+    yield context, text
 
 
 def _cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, str]:

@@ -1,13 +1,12 @@
 """Ready-made tokens, used where they lie: nanoGPT's and llm.c's .bin, and build-nanogpt's .npy."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import replace
 
 import numpy as np
 
 from ..support.errors import UserError, explained
 from .corpus import Source
-from .documents import Tally
 from .readers.textfile import BINARY_FORMATS, BOMS, compression_of, unpacked
 from .tokenizer import MAX_VOCAB_SIZE, Tokenizer
 from .tokens import Shard, TokenChain, digest, sample
@@ -16,18 +15,7 @@ LLMC_HEADER_BYTES = 1024
 LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}  # by magic number: GPT-2's, Llama 3's
 NPY_MAGIC = b"\x93NUMPY"
 CHECKED_WINDOWS = 32
-
-
-@dataclass(frozen=True)
-class FileTokens:
-    """One file's tokens, whether they came ready-made or are in the cache."""
-
-    shard: Shard
-    checksum: str
-    key: str = ""  # in the cache
-    tally: Tally = field(default_factory=Tally)
-    reused: bool = False
-    doubt: str = ""  # why these may not be the tokenizer's ids
+UNLIKELY = "is unlikely to hold this tokenizer's ids"
 
 
 def find_shard(source: Source, vocab_size: int = MAX_VOCAB_SIZE) -> Shard | None:
@@ -41,7 +29,7 @@ def find_shard(source: Source, vocab_size: int = MAX_VOCAB_SIZE) -> Shard | None
         count = int.from_bytes(head[8:12], "little")
         if size != LLMC_HEADER_BYTES + count * np.dtype(dtype).itemsize:
             raise UserError(f"{label} promises {count:,} tokens in {size:,} bytes. Fetch it again.")
-        return Shard(path, label, count, LLMC_HEADER_BYTES, dtype)
+        return Shard(path, label, count, dtype, LLMC_HEADER_BYTES)
     is_something_else = head.startswith((*BINARY_FORMATS, *BOMS)) or compression_of(head)
     # Letters would pass for ids. But common ids are small, so their high bytes are control codes.
     has_control_codes = re.search(rb"[\x00-\x08\x0e-\x1a]", head)
@@ -50,10 +38,10 @@ def find_shard(source: Source, vocab_size: int = MAX_VOCAB_SIZE) -> Shard | None
     if size % 2:
         raise UserError(f"{label} is cut short, or is not 16-bit tokens. Fetch or make it again.")
     width = _width(head, size, vocab_size)
-    return Shard(path, label, size // width, dtype=f"<u{width}")
+    return Shard(path, label, size // width, f"<u{width}")
 
 
-def checked_shard(shard: Shard, tokenizer: Tokenizer) -> FileTokens:
+def checked_shard(shard: Shard, tokenizer: Tokenizer, notes: list[str]) -> Shard:
     """Judge by a sample whether these are the tokenizer's ids."""
     ids = sample(TokenChain([shard], tokenizer.vocab_size), CHECKED_WINDOWS)
     highest = int(ids.max(initial=0))
@@ -69,7 +57,10 @@ def checked_shard(shard: Shard, tokenizer: Tokenizer) -> FileTokens:
     doubt = _why_not_tokens(ids, shard)
     if 0 < highest < tokenizer.vocab_size // 8 and shard.count > tokenizer.vocab_size:
         doubt = doubt or f"no id above {highest:,} was seen, of {tokenizer.vocab_size:,}"
-    return FileTokens(shard, f"{shard.count}:{digest(ids)}", doubt=doubt)
+    if doubt and not any(UNLIKELY in note for note in notes):
+        advice = "Check --tokenizer, and save ids as uint16 or in a .npy file"
+        notes.append(f"warning: {shard.label} {UNLIKELY}: {doubt}. {advice}")
+    return replace(shard, checksum=f"{shard.count}:{digest(ids)}")
 
 
 def _why_not_tokens(ids: np.ndarray, shard: Shard) -> str:
@@ -107,4 +98,4 @@ def _npy_shard(source: Source) -> Shard:
         array = np.load(source.path, mmap_mode="r", allow_pickle=False)
         if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
             raise ValueError(f"it holds {array.dtype} in the shape {array.shape}")
-    return Shard(source.path, source.label, array.size, array.offset, array.dtype.str)
+    return Shard(source.path, source.label, array.size, array.dtype.str, array.offset)

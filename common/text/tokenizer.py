@@ -21,7 +21,6 @@ from ..support.storage import checksum
 from . import tokenizer_json as spec
 from .hub import Fetch, file_in, hub_file
 from .tokenizer_json import END_OF_TEXT as END_OF_TEXT
-from .tokens import token_dtype
 
 MAX_VOCAB_SIZE = 2**20  # of a tokenizer that --vocab-size makes
 GPT2_REPO = "openai-community/gpt2"
@@ -33,6 +32,10 @@ OFFLINE_ROUTES = (
 USUAL_END_TOKENS = ("</s>", "<|end_of_text|>", "<eos>", "[EOS]", "[SEP]", END_OF_TEXT)
 BPE_FILES = (("vocab.json", "merges.txt"), ("encoder.json", "vocab.bpe"))  # the Hub's, OpenAI's
 ROLES = ("bos", "eos", "pad")
+
+
+def token_dtype(vocab_size: int) -> np.dtype:
+    return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
 
 
 class Tokenizer:
@@ -86,10 +89,8 @@ class Tokenizer:
 
     def encode(self, text: str) -> np.ndarray:
         """The tokens as uint16, or as uint32 for a vocabulary of over 65,536."""
-        try:
-            text.encode()
-        except UnicodeEncodeError:  # JSON can spell half of a surrogate pair: it becomes U+FFFD
-            text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        # JSON can spell half of a surrogate pair, which becomes U+FFFD here.
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         if not self._library:
             return self._encoding.encode_to_numpy(text, allowed_special="all").astype(self.dtype)
         documents = text.split(END_OF_TEXT)

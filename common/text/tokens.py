@@ -1,40 +1,39 @@
 """Many files of tokens, read as one array without loading any of them."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..support.errors import UserError
+from ..support.errors import UserError, explained
+from .documents import Tally
+from .tokenizer import token_dtype
 
 OPEN_SHARDS = 128  # each holds a file descriptor, and macOS allows 256
 SAMPLE_WINDOW = 1024
-PASSAGES = 32
-SEARCHED_TOKENS = 2**26
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Shard:
+    """One file's tokens, whether they came ready-made or are in the cache."""
+
     path: Path
     label: str
     count: int
+    dtype: str
     offset: int = 0  # in bytes
-    dtype: str = "<u2"
+    checksum: str = ""
+    tally: Tally = field(default_factory=Tally)
+    reused: bool = False
 
     def map(self) -> np.ndarray:
-        try:
+        with explained(f"The tokens of {self.label} are gone", "Start again.", OSError, ValueError):
             return np.memmap(self.path, self.dtype, "r", self.offset, (self.count,))
-        except (OSError, ValueError):
-            raise UserError(f"The tokens of {self.label} are gone or cut. Start again.") from None
-
-
-def token_dtype(vocab_size: int) -> np.dtype:
-    return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
 
 
 class TokenChain:
@@ -51,34 +50,28 @@ class TokenChain:
         return len(self._span)
 
     def __getitem__(self, index: slice | np.ndarray | int) -> Any:
-        if isinstance(index, slice):
-            if index.step not in (None, 1):
-                raise IndexError("a slice of tokens must be contiguous")
+        if isinstance(index, slice) and index.step in (None, 1):
             part = copy(self)
             part._span = self._span[index]
             return part
         places = np.asarray(index, np.int64).ravel()
         if places.size and not -len(self) <= places.min() <= places.max() < len(self):
             raise IndexError(f"an index is out of bounds for {len(self)} tokens")
-        places = np.where(places < 0, places + len(self), places) + self._span.start
+        places = self._span.start + places % len(self)
         owners = np.searchsorted(self._starts, places, "right") - 1
         tokens = np.empty(len(places), self.dtype)
         for owner in np.unique(owners):
             owned = owners == owner
             tokens[owned] = self._read(owner, places[owned] - self._starts[owner])
-        return tokens.reshape(np.shape(index))[()]
+        return tokens.reshape(np.asarray(index).shape)[()]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.concatenate([np.empty(0, self.dtype), *self.blocks()], dtype=dtype)
-
-    def blocks(self, size: int = 2**22) -> Iterator[np.ndarray]:
-        place = self._span.start
-        while place < self._span.stop:
-            owner = int(np.searchsorted(self._starts, place, "right")) - 1
-            first = int(self._starts[owner])
-            end = min(place + size, self._span.stop, int(self._starts[owner + 1]))
-            yield self._read(owner, slice(place - first, end - first))
-            place = end
+        edges = np.clip(self._starts, self._span.start, self._span.stop)
+        tokens, first = np.empty(len(self), dtype or self.dtype), self._span.start
+        for owner in np.flatnonzero(np.diff(edges)).tolist():
+            (start, stop), own = edges[owner : owner + 2], self._starts[owner]
+            tokens[start - first : stop - first] = self._read(owner, slice(start - own, stop - own))
+        return tokens
 
     def _read(self, owner: int, places: slice | np.ndarray) -> np.ndarray:
         shard = self.shards[owner]
@@ -104,24 +97,6 @@ def sample(tokens: Tokens, windows: int) -> np.ndarray:
         return np.asarray(tokens)
     starts = [i * (len(tokens) - SAMPLE_WINDOW) // (windows - 1) for i in range(windows)]
     return np.concatenate([np.asarray(tokens[s : s + SAMPLE_WINDOW]) for s in starts])
-
-
-def share_found_in(train: Tokens, validation: Tokens, end: int, byte_lengths: np.ndarray) -> float:
-    """Of some passages of the validation text, the share that the training text also has."""
-    passages = set()
-    for start in range(0, len(validation), len(validation) // PASSAGES + 1):
-        window = np.asarray(validation[start : start + 256])
-        # Documents may come in another order, so a passage stays inside one.
-        first, *whole = np.split(window, np.flatnonzero(window == end))
-        passage = whole[0][1:] if whole else first
-        sizes = np.cumsum(byte_lengths[passage])
-        if len(passage) and sizes[-1] >= 32:  # a shorter one may recur by chance
-            passages.add(passage[: np.searchsorted(sizes, 128) + 1].tobytes())
-    found: set[bytes] = set()
-    for start in range(0, min(len(train), SEARCHED_TOKENS) if passages else 0, 2**22):
-        block = np.asarray(train[start : start + 2**22 + 256]).tobytes()
-        found |= {passage for passage in passages - found if passage in block}
-    return len(found) / max(len(passages), 1)
 
 
 def digest(tokens: np.ndarray) -> str:

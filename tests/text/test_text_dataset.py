@@ -75,6 +75,24 @@ def test_wrong_tokens_are_refused(content, message):
         opened(write("a.bin", content), tokenizer=PAIRS)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no such limit to set")
+def test_a_folder_may_have_more_files_than_can_be_open(monkeypatch):
+    import resource
+
+    monkeypatch.setattr("common.text.tokens.OPEN_SHARDS", 4)
+    texts = [f"{number:03}" for number in range(100)]
+    for text in texts:
+        write(f"d/{text}.txt", text)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (len(list(Path("/dev/fd").iterdir())) + 50, limits[1])
+    )
+    try:
+        assert read("d") == "<EOT>".join(texts)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
 def test_text_is_not_taken_for_tokens_by_its_name():
     assert read(write("a.bin", "plain words.")) == "plain words."
 

@@ -9,14 +9,15 @@ from itertools import chain, groupby
 import numpy as np
 from tqdm import tqdm
 
-from ...support.errors import UserError, one_line, quoted, some_of
+from ...support.errors import UserError, one_line, some_of
 from ...support.storage import checksum
 from ..corpus import Source, split_sources
 from ..dataset import FLATTERED, Corpus, Dataset
 from ..documents import read_records
+from ..readers.fields import listed, spelt
 from ..request import DataRequest
 from ..tokenizer import Tokenizer
-from .messages import FIELDS, Messages, Unusable, has_fields, messages_of, what_it_lacks
+from .messages import FIELDS, Messages, Unusable, messages_of, what_it_lacks
 from .template import Template, tuned_with, with_template
 
 MOST_TOKENS = 2**28  # all are held in memory
@@ -191,16 +192,14 @@ def read_conversations(
         for source in map(Source.fetched, sources):
             rows = _rows(source, request, tuned_with(tokenizer), notes, to_answer)
             for number, (row, naming) in enumerate(rows, start=1):
-                place, rest = f"number {number:,} of {source.label}", set[str]()
+                place = f"number {number:,} of {source.label}"
                 try:
-                    messages: Messages | Unusable = messages_of(row, naming, rest, to_answer)
-                    unread.update(sorted(rest))
+                    yield source.label, place, messages_of(row, naming, to_answer, unread)
                 except Unusable as reason:
-                    messages = reason
-                yield source.label, place, messages
+                    yield source.label, place, reason
     finally:
         if counts := [f"{what} in {count:,} record(s)" for what, count in unread.most_common()]:
-            notes.append(one_line(f"did not use {some_of(counts, 20)}"))
+            notes.append(f"did not use {some_of(counts, 20)}")
 
 
 def _rows(
@@ -218,17 +217,16 @@ def _rows(
         )
     for number, row in enumerate(filter(None, records or ())):
         if number == 0 and isinstance(row, dict):
-            if own_prompt and has_fields(row, *own_prompt) and not request.prompt_field:
+            if all(spelt(name, [row]) for name in own_prompt) and not request.prompt_field:
                 request = replace(request, prompt_field=own_prompt)
-            if own_answer and has_fields(row, own_answer) and not request.answer_field:
+            if own_answer and spelt(own_answer, [row]) and not request.answer_field:
                 request = replace(request, answer_field=own_answer)
             if fault := what_it_lacks(row, request, to_answer):
                 if source.may_lack_text:
                     notes.append(f"skipped {source.label}, which holds no instructions")
                     return
                 raise UserError(
-                    f"{source.label} has {fault}. Its fields are "
-                    f"{some_of([quoted(name) for name in row], 20)}. Name the right ones with "
+                    f"{source.label} has {fault}. Its {listed(row)}. Name the right ones with "
                     "--prompt-field and --answer-field, or give plain text as --data."
                 )
         yield row, request

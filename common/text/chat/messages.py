@@ -1,11 +1,12 @@
 """The forms in which people keep instructions, each turned into one list of messages."""
 
 import json
+from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from ...support.errors import quoted, some_of
-from ..readers.fields import as_text, folded, value_of
+from ...support.errors import quoted
+from ..readers.fields import as_text, folded, listed, spelt, value_of
 from ..request import DataRequest
 
 # Each has a "role" and a "content". An assistant's may also have its "reasoning_content", and
@@ -29,43 +30,33 @@ class Unusable(Exception):
 
 
 def messages_of(
-    record: object,
-    request: DataRequest | None = None,
-    unread: set[str] | None = None,
-    to_answer: bool = False,
+    record: object, request: DataRequest, to_answer: bool = False, unread: Counter | None = None
 ) -> Messages:
     """The conversation up to its last answer, or with `to_answer`, up to its last question.
 
-    Whatever else the record holds is named in `unread`.
+    Whatever else the record holds is counted in `unread`.
     """
-    if isinstance(record, list):
-        record = {"messages": record}
+    record = {"messages": record} if isinstance(record, list) else record
     if not isinstance(record, dict):
         raise Unusable("are not records with fields")
-    unread = set() if unread is None else unread
-    messages = _Fields(record, request or DataRequest(), unread).conversation()
+    messages = _Fields(record, request, rest := set[str]()).conversation()
     while messages and not (_is_question if to_answer else is_answer)(messages[-1]):
         if messages.pop()["content"] and not to_answer:
-            unread.add("the turns after the last answer")
-    if not messages and not to_answer:
-        raise Unusable("have no answer")
+            rest.add("the turns after the last answer")
     if not any(map(_is_question, messages)):
-        raise Unusable("have no instruction")
+        raise Unusable("have no instruction" if messages or to_answer else "have no answer")
+    if unread is not None:
+        unread.update(sorted(rest))
     return messages
-
-
-def has_fields(record: dict, *names: str) -> bool:
-    spelt = set(map(folded, record))
-    return all(folded(name) in spelt or value_of(record, name) is not None for name in names)
 
 
 def what_it_lacks(record: dict, request: DataRequest, to_answer: bool) -> str:
     answer = None if to_answer else request.answer_field
-    if missing := [n for n in (*request.prompt_field, answer) if n and not has_fields(record, n)]:
+    if missing := [n for n in (*request.prompt_field, answer) if n and not spelt(n, [record])]:
         return f"no field {quoted(missing[0])}"
     usual = (*QUESTION, *CONTEXT) if to_answer else (*ANSWER, "instruction")
     is_named = request.prompt_field if to_answer else answer
-    if is_named or any(has_fields(record, name) for name in (*CONVERSATION, *usual)):
+    if is_named or any(spelt(name, [record]) for name in (*CONVERSATION, *usual)):
         return ""
     return "no instruction and output, prompt and completion, messages or conversations"
 
@@ -153,8 +144,7 @@ class _Fields:
         if speaker is None and self.reads_all and not self.cells.keys().isdisjoint(ANSWER):
             return self.conversation()  # XTuner keeps a question and its answer in one turn
         if speaker is None:
-            names = some_of([quoted(name) for name in self.record], 20)
-            raise Unusable(f"have a turn with no role, whose fields are {names or 'none'}")
+            raise Unusable(f"have a turn with no role, whose {listed(self.record)}")
         if self._take("tool_calls"):
             raise Unusable("call a tool")
         if not (role := ROLES.get(folded(speaker))):

@@ -1,6 +1,6 @@
 """Which field of a record is the text, and how its value becomes a document."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import compress
 
@@ -29,25 +29,28 @@ def folded(name: object) -> str:
     return str(name).strip().casefold()
 
 
+def spelt(name: str, records: Sequence[dict]) -> str | None:
+    """The field's name as the records spell it, or None if they lack it."""
+    alike = [found for record in records for found in record if folded(found) == folded(name)]
+    if alike and name not in alike:
+        return alike[0]
+    return name if alike or any(value_of(r, name) is not None for r in records) else None
+
+
+def listed(names: Iterable[str]) -> str:
+    return f"fields are {some_of([quoted(name) for name in names], 20) or 'none'}"
+
+
 def choose_fields(records: Sequence[dict], wanted: Sequence[str], label: str) -> list[str]:
-    """The fields asked for, else the obvious one; as the file spells them."""
+    """The fields asked for, else the obvious one."""
     names = list(dict.fromkeys(name for record in records for name in record))
-    listing = f"Its fields are {some_of([quoted(name) for name in names], 20) or 'none'}."
-
-    def spelt(name: str) -> str | None:
-        alike = [found for found in names if folded(found) == folded(name)]
-        if alike and name not in alike:
-            return alike[0]
-        return name if alike or any(value_of(r, name) is not None for r in records) else None
-
-    if missing := [name for name in wanted if spelt(name) is None]:
-        raise NoTextField(
-            f"{label} has no field {quoted(missing[0])}. {listing} Name one in --text-field."
-        )
+    if missing := [name for name in wanted if spelt(name, records) is None]:
+        lacks = f"{label} has no field {quoted(missing[0])}"
+        raise NoTextField(f"{lacks}. Its {listed(names)}. Name one in --text-field.")
     if wanted:
-        return [spelt(name) or name for name in wanted]
+        return [spelt(name, records) or name for name in wanted]
     texts = {name: [t for r in records if (t := as_text(r.get(name)))] for name in names}
-    named = [name for name in map(spelt, TEXT_NAMES) if name is not None]
+    named = [found for name in TEXT_NAMES if (found := spelt(name, records))]
     if named and folded(named[0]) == "text":
         return named[:1]
     worded = [name for name in names if any(c.isalpha() for t in texts[name] for c in t[:99])]
@@ -57,13 +60,13 @@ def choose_fields(records: Sequence[dict], wanted: Sequence[str], label: str) ->
             return candidates
         if candidates:
             break
-    for name in filter(None, map(spelt, ID_NAMES)):
+    for name in filter(None, (spelt(name, records) for name in ID_NAMES)):
         if any(ids_in(record, [name]) for record in records):
             return [name]
     likely = [name for name in names if name in prose or not texts[name]] if prose else worded
     example = " ".join(map(quoted, likely[:4] or ["NAME"]))
     raise NoTextField(
-        f"{label} has no obvious text field. {listing} Name one or more, as in "
+        f"{label} has no obvious text field. Its {listed(names)}. Name one or more, as in "
         f"--text-field {example}."
     )
 

@@ -11,7 +11,7 @@ from ...support.errors import UserError
 from . import fields
 from .textfile import format_suffix
 
-BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")  # files joined with cat keep their byte-order marks
+NOT_BETWEEN_RECORDS = re.compile(r"[^\s,\ufeff]")  # files joined by cat keep their byte-order marks
 CONVERSATION_LINES = re.compile(r'\s*\[\s*\{\s*"(role|from)".*\]\s*\n\s*\[')
 WRAPPERS = ("data", "records", "items", "rows", "results", "documents", "examples", "train")
 
@@ -117,42 +117,36 @@ def _named(keys: Iterable[object], names: set[str]) -> bool:
 def _values(blocks: Iterator[str], label: str) -> Iterator[Any]:
     """Each value at the top or in an array there. json's own decoder forgives NaN and raw tabs."""
     decode = json.JSONDecoder(strict=False).raw_decode
-    text, place, lines_before, in_array, ended = next(blocks, ""), 0, 0, False, False
-    arrays_are_records = CONVERSATION_LINES.match(text)
-
-    def here() -> str:
-        return f"{label}, line {lines_before + text.count(chr(10), 0, place) + 1:,},"
-
-    while True:
-        gap = BETWEEN_RECORDS.match(text, place)
-        place = gap.end() if gap else place
-        if not arrays_are_records and text.startswith("]" if in_array else "[", place):
-            in_array, place = not in_array, place + 1
+    head, text, line, in_array, retry_at = next(blocks, ""), "", 1, False, 0
+    arrays_are_records = CONVERSATION_LINES.match(head)
+    for block in chain([head], blocks, [""]):  # an empty block marks the end
+        text += block
+        if block and len(text) < retry_at:
             continue
-        if ended and place == len(text):
-            break
-        try:
-            value, end = decode(text, place)
-            if ended or end < len(text):  # a number may go on in the next block
-                place = end
-                yield value
+        place = 0
+        while found := NOT_BETWEEN_RECORDS.search(text, place):
+            place = found.start()
+            if not arrays_are_records and found[0] == ("]" if in_array else "["):
+                in_array, place = not in_array, place + 1
                 continue
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "nested too deeply, or a huge number")
-            near_end = getattr(error, "pos", 0) > len(text) - 16 or "Unterminated" in cause
-            if ended or not near_end:
+            try:
+                value, end = decode(text, place)
+            except (ValueError, RecursionError) as error:
+                cause = getattr(error, "msg", "nested too deeply, or a huge number")
+                if block and (getattr(error, "pos", 0) > len(text) - 16 or "Unterminated" in cause):
+                    break
+                line += text.count("\n", 0, place)
                 raise UserError(
-                    f"{here()} is not valid JSON ({cause}). Mend it: a record looks like "
-                    '{"text": "..."}, one on each line or all in one array.'
+                    f"{label}, line {line:,}, is not valid JSON ({cause}). Mend it: a record looks "
+                    'like {"text": "..."}, one on each line or all in one array.'
                 ) from None
-        if len(text) - place > fields.MAX_RECORD_CHARS:
-            raise fields.too_long(here())
-        lines_before += text.count("\n", 0, place)
-        parts, unread = [text[place:]], len(text) - place
-        wanted = min(unread, fields.MAX_RECORD_CHARS - unread)  # doubling keeps the retries few
-        while wanted >= 0 and not ended:
-            parts.append(block := next(blocks, ""))
-            wanted, ended = wanted - len(block), not block
-        text, place = "".join(parts), 0
+            if block and end == len(text):  # a number may go on in the next block
+                break
+            yield value
+            place = end
+        line, text = line + text.count("\n", 0, place), text[place:]
+        if len(text) > fields.MAX_RECORD_CHARS:
+            raise fields.too_long(f"{label}, line {line:,},")
+        retry_at = min(2 * len(text), fields.MAX_RECORD_CHARS)  # doubling keeps the retries few
     if in_array:
         raise UserError(f"{label} ends inside its JSON array: it is cut short. Fetch it again.")
