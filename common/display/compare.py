@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from hashlib import sha256
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -11,6 +10,7 @@ from ..flags.parser import flags_in
 from ..formats.metrics import placed_lines, read_summary
 from ..measure.verdict import judge, leak_verdict
 from ..support.errors import UserError, printable
+from ..support.storage import checksum
 from ..support.table import table
 
 MOST_IN_A_LABEL = 4
@@ -131,7 +131,7 @@ def _settings(folder: Path) -> dict:
         machine = {"precision": summary["precision"]["name"], "ranks": summary["hardware"]["ranks"]}
         model["dropout"] = model.pop("drop_rate")
         edits = summary.get("edits")
-        mark = sha256(repr(edits).encode()).hexdigest()[:6] if edits else "none"
+        mark = checksum(repr(edits))[:6] if edits else "none"
         code = {"edits": mark, "script": summary.get("script")}
         return model | settings | {"vocab_size": model["vocab_size"]} | machine | speedups | code
     with suppress(UserError):

@@ -1,7 +1,6 @@
 """Where a CPU offers two kernels for one job, time both. The answer is remembered, so that the
 same command makes the same choice tomorrow."""
 
-import hashlib
 import json
 import time
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from ..kernels.onednn import onednn_available, onednn_mm
 from ..model import MultiHeadAttention
 from ..precision import Hardware, Precision, choose_precision, detect_hardware
 from ..support.errors import UserError
-from ..support.storage import cache_folder, write_text
+from ..support.storage import cache_folder, checksum, write_text
 from .timing import in_turns
 
 MARGIN = 1.25  # torch's own choice stands, unless the other is clearly faster
@@ -62,8 +61,7 @@ def remembered(hardware: Hardware, name: str, measure: Callable[[], float | None
 
 
 def timing_file(hardware: Hardware, name: str) -> Path:
-    key = hashlib.sha256(repr((hardware, torch.__version__, name)).encode()).hexdigest()
-    return cache_folder("timings-v2") / key[:16]
+    return cache_folder("timings-v2") / checksum(repr((hardware, torch.__version__, name)))[:16]
 
 
 def _onednn_forms() -> tuple[Callable, Callable]:
