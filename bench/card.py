@@ -5,85 +5,66 @@ Each part is a command of its own, with a time limit. So one that fails or hangs
 
 import json
 import os
-import subprocess
+import re
 import sys
 import tempfile
 import time
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
+from subprocess import TimeoutExpired
 
 import torch
 
-from common.display.report import versions
 from common.measure.memory import total_bytes
 from common.planning.speedups import may_compile
 from common.precision import Precision
-from common.support.storage import write_text
 
-from .launch import ROOT, command, kill_with_children, progress
+from .launch import ROOT, command, progress, running
 from .throughput import stand_in_tokenizer
 
 SECONDS = {"peers": 120, "lora": 60, "device tests": 160, "ladder": 185}  # and what others left
 
 
-def measure_card(args: Namespace, precision: Precision, device: torch.device, out: Path) -> dict:
-    about = {"versions": versions(), "hardware": vars(precision.hardware)}
-    title = ", ".join(f"{name} {version}" for name, version in about["versions"].items())
-    results, text, deadline = {}, f"# {precision.hardware.name}; {title}\n", time.monotonic()
-    for part, seconds in SECONDS.items():
+def measure_card(args: Namespace, best: Precision, device: torch.device, save: Callable) -> dict:
+    """`save` is given the results so far, after each part."""
+    env = os.environ | {"GPTSPEED_TEST_DEVICE": str(device), "PYTHONUNBUFFERED": "1"}
+    results, deadline = {}, time.monotonic()
+    for part, allowed in SECONDS.items():
         progress(f"{part} ...")
-        deadline += seconds
+        start, deadline = time.monotonic(), deadline + allowed
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            words = _command(part, args, precision, device, Path(folder))
-            result = results[part] = _run(words, deadline - time.monotonic(), device, Path(folder))
-        section = f"\n## {part}: {result['outcome']} after {result['seconds']:.0f} s\n\n"
-        text += (section := section + result["printed"].strip() + "\n")
-        print(section, flush=True)
-        write_text(out, json.dumps(about | {"card": results}, indent=1))
-        write_text(out.with_suffix(".md"), text)
-    print(f"Written: {out.with_suffix('.md')}, the tables to send us")
+            words, log = _command(part, args, best, device, Path(folder)), Path(folder, "log")
+            with running(words, log, env=env) as process:
+                try:
+                    outcome = "failed" if process.wait(deadline - start) else "done"
+                except TimeoutExpired:
+                    outcome = "out of time"
+            printed = re.sub(r"Written: .*\n", "", log.read_text("utf-8", "replace")).strip()
+            figures = [json.loads(path.read_bytes()) for path in Path(folder).glob("*.json")]
+        report = f"\n## {part}: {outcome} after {time.monotonic() - start:.0f} s\n\n{printed}"
+        print(report, flush=True)
+        results[part] = {"outcome": outcome, "report": report, "figures": figures}
+        save(results)
     return results
 
 
-def _command(
-    part: str, args: Namespace, precision: Precision, device: torch.device, folder: Path
-) -> list:
+def _command(part: str, args: Namespace, best: Precision, device: torch.device, out: Path) -> list:
     if part == "device tests":  # On one worker, because several would run out of memory together.
         return [sys.executable, "-m", "pytest", ROOT / "tests" / "test_device.py", "-n0", "-q"]
     flags = ["--device", device, "--precision", args.precision]
     flags += ["--preset", args.preset[0]] if args.preset else []
     if part == "ladder":
-        flags += ["--tokenizer", stand_in_tokenizer(), "--skip", "fp8", "--out", folder]
+        flags += ["--tokenizer", stand_in_tokenizer(), "--skip", "fp8", "--out", out]
         return [*command(ROOT / "scripts" / "speed_ladder.py"), *flags, "--seconds", 1]
-    flags += ["--quick", "--out", folder / "result.json"]
+    flags += ["--quick", "--out", out / "result.json"]
+    quick = [*command(ROOT / "scripts" / "benchmark.py"), *flags]
     if part == "lora":
-        flags += ["--parts", "finetuning", "--rounds", 3]
-        return [*command(ROOT / "scripts" / "benchmark.py"), *flags]
-    is_roomy = precision.hardware.is_gpu and total_bytes(device) > 70e9
-    flags += ["--batch-size", size] if (size := args.batch_size or 32 * is_roomy) else []
-    if may_compile(precision):
-        books = "book, pure bf16" if precision.name == "bf16" else "book, model and loss"
-        flags += ["--peers", books, "transformers, model and loss"]
-    return [*command(ROOT / "scripts" / "benchmark.py"), *flags, "--seconds", 5]
-
-
-def _run(words: list, seconds: float, device: torch.device, folder: Path) -> dict:
-    env = os.environ | {"GPTSPEED_TEST_DEVICE": str(device), "PYTHONUNBUFFERED": "1"}
-    start, out, errors = time.monotonic(), folder / "out", folder / "errors"
-    with out.open("wb") as stdout, errors.open("wb") as stderr:
-        process = subprocess.Popen([*map(str, words)], stdout=stdout, stderr=stderr, env=env)
-    try:
-        outcome = "failed" if process.wait(seconds) else "done"
-    except subprocess.TimeoutExpired:
-        outcome = "out of time"
-    finally:
-        kill_with_children(process)
-    # What a part had measured before it stopped is among its progress lines.
-    files = [out] if outcome == "done" else [errors, out]
-    lines = [line for file in files for line in file.read_text("utf-8", "replace").splitlines()]
-    return {
-        "outcome": outcome,
-        "seconds": time.monotonic() - start,
-        "printed": "\n".join(line for line in lines if not line.startswith("Written: ")),
-        "figures": next((json.loads(file.read_bytes()) for file in folder.glob("*.json")), None),
-    }
+        return [*quick, "--parts", "finetuning", "--rounds", 3]
+    is_roomy = best.hardware.is_gpu and total_bytes(device) > 70e9
+    if args.batch_size or is_roomy:
+        quick += ["--batch-size", args.batch_size or 32]
+    if may_compile(best):
+        books = "book, pure bf16" if best.name == "bf16" else "book, model and loss"
+        quick += ["--peers", books, "transformers, model and loss"]
+    return [*quick, "--seconds", 5]

@@ -4,15 +4,13 @@ import io
 import tempfile
 from argparse import Namespace
 from contextlib import redirect_stdout
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from common import session
+import gptspeed
 from common.display.plot import new_axes, save_chart
-from common.distributed import one_process
-from common.formats.metrics import read_metrics
+from common.flags.parser import build_parser, given_flags
 from common.support.errors import UserError
 
 from .launch import TUNED, progress, table, train
@@ -30,7 +28,8 @@ def compare_precisions(args: Namespace, chart: Path) -> dict:
     for name in ("fp32", "bf16", "fp16", "fp8"):
         progress(f"training in {name}")
         try:
-            curves[name] = _curve(train(TUNED, [*flags, "--precision", name])["metrics"])
+            lines = train(TUNED, [*flags, "--precision", name])["metrics"]
+            curves[name] = {line["step"]: line["val_loss"] for line in lines if "val_loss" in line}
         except UserError as error:
             if name == "fp32":
                 raise
@@ -52,24 +51,18 @@ def compare_precisions(args: Namespace, chart: Path) -> dict:
 
 def train_cast_model(flags: list[str]) -> tuple[dict[int, float], float]:
     """The curve, and the share of gains that never moved. The cast is an edit to 01's model."""
-    script = __import__(f"ch05_training_speed.{TUNED.stem}", None, None, ["train"])
     layers: list[torch.nn.Module] = []
 
     def cast(model: torch.nn.Module) -> None:
         layers.extend(model.to(torch.bfloat16).modules())
 
     # No autocast, and none of the speed-ups that expect fp32 weights.
-    flags = [*flags, "--precision", "fp32", "--no-chunked-loss", "--no-tuned-kernels"]
+    plain: dict = {"precision": "fp32", "chunked_loss": False, "tuned_kernels": False}
+    settings = given_flags(build_parser("train"), flags) | plain
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
-        options = replace(session.parse_options("train", [*flags, "--out", folder]), edit=cast)
-        with one_process(options.device) as world:
-            curve = _curve(read_metrics(script.train(options, world)))
+        curve = gptspeed.train(edit=cast, out=folder, **settings).val_losses
     gains = torch.cat([layer.weight for layer in layers if isinstance(layer, torch.nn.LayerNorm)])
     return curve, (gains == 1).float().mean().item()
-
-
-def _curve(lines: list[dict]) -> dict[int, float]:
-    return {line["step"]: line["val_loss"] for line in lines if "val_loss" in line}
 
 
 def _draw(curves: dict[str, dict[int, float]], path: Path) -> None:

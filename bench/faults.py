@@ -18,7 +18,7 @@ from common.formats.checkpoint import BEST, FILE_NAME, load_checkpoint
 from common.formats.metrics import read_metrics
 from common.support.errors import UserError
 
-from .launch import DDP, FSDP, TUNED, command, progress, run, table
+from .launch import DDP, FSDP, TUNED, command, kill, progress, run, table
 
 STEPS_PER_KILL = 8  # a life lasts up to five steps, so the run cannot end before its last kill
 FLAGS = (
@@ -72,18 +72,16 @@ def _try_faults(words: list[str], ranks: int, faults: dict[str, Fault]) -> list[
 
 def _kill_again_and_again(words: list, folder: Path, kills: int, chance: random.Random) -> dict:
     landed = in_save = 0
-    for kill in range(kills):
-        progress(f"  kill {kill + 1}/{kills}")
+    for number in range(kills):
+        progress(f"  kill {number + 1}/{kills}")
         child = _start_until(words, folder, _last_step(folder) + chance.randint(1, 3))
         victims = [child, *child.children(recursive=True)] if child.poll() is None else []
-        aim_at_save = kill % 2 == 0
+        aim_at_save = number % 2 == 0
         while aim_at_save and child.poll() is None and not _is_saving(folder):
             time.sleep(0.0005)
         time.sleep(chance.uniform(0, 0.003 if aim_at_save else 0.03))
         landed += child.poll() is None
-        for victim in victims:
-            with suppress(psutil.NoSuchProcess):
-                victim.kill()
+        kill(victims)
         child.wait()
         in_save += _is_saving(folder)
         (folder / f"{FILE_NAME}.partial").unlink(missing_ok=True)  # or it would count again

@@ -5,10 +5,11 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -34,12 +35,25 @@ def run(words: Sequence[object], env: Mapping[str, str] | None = None) -> str:
     return done.stdout
 
 
-def kill_with_children(process: subprocess.Popen) -> None:
-    if process.poll() is None:
-        parent = psutil.Process(process.pid)
-        for member in (parent, *parent.children(recursive=True)):
-            with suppress(psutil.NoSuchProcess):
-                member.kill()
+@contextmanager
+def running(words: Sequence[object], log: Path, **options: Any) -> Iterator[subprocess.Popen]:
+    """A process that ends with the block, as do its children. What it prints goes to `log`."""
+    with log.open("wb") as file:
+        options.setdefault("stdout", file)
+        process = subprocess.Popen([str(word) for word in words], stderr=file, **options)
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            parent = psutil.Process(process.pid)
+            kill([parent, *parent.children(recursive=True)])
+        process.communicate()
+
+
+def kill(processes: Sequence[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def train(
@@ -81,13 +95,7 @@ class Timings:
         return min(values), max(values)
 
     def as_json(self) -> dict:
-        return {
-            "tokens_per_second": self.median,
-            "spread": self.spread,
-            "peak_memory_bytes": self.peak_memory_bytes,
-            "compile_seconds": self.compile_seconds,
-            "rounds": self.rounds,
-        }
+        return {"tokens_per_second": self.median, "spread": self.spread} | asdict(self)
 
     def speed_text(self) -> str:
         return "{:,.0f} ({:,.0f} to {:,.0f})".format(self.median, *self.spread)

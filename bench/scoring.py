@@ -10,8 +10,7 @@ from common.distributed import World
 from common.measure.tasks import Example, Task, load_task, score_task
 from common.precision import Precision
 
-from .paired.outcome import against_transformers
-from .paired.turns import Call
+from .paired.turns import Call, against_transformers
 from .peer import pretrained_peer
 
 EXAMPLES = 60  # spread evenly over the file

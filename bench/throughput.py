@@ -19,9 +19,9 @@ from common.support.errors import UserError
 from common.support.storage import cache_folder, cache_lock, write_text
 from common.text.tokenizer import load_tokenizer
 
-from .launch import ROOT, TUNED, Timings, command, progress
-from .paired.outcome import gain_text, outcome, outcome_table
-from .paired.turns import MOST_SECONDS, Call, started, started_script, take_turns, unresolved_note
+from .launch import TUNED, Timings, progress
+from .paired import turns
+from .paired.turns import MOST_SECONDS, Call, gain_text, outcome, outcome_table, take_turns
 from .peer import Job
 
 OURS = "gptspeed 01"
@@ -102,12 +102,11 @@ def compare(
 
     title = f"{preset}, batch {batch}, dropout {dropout}, {precision.name}"
     timings, peers, failures = {}, {}, {}
-    with started_script(TUNED, flags, tokens) as ours:  # it stays, while the peers come and go
+    with turns.started_script(TUNED, flags, tokens) as ours:  # It stays, as peers come and go.
         for name, (_, job) in jobs.items():
             progress(f"{title}: {name}")
-            words = [*command(ROOT / "bench" / "peer.py"), json.dumps(asdict(job)), "--turns"]
             try:
-                with started(words, tokens) as peer:
+                with turns.started_peer(job, tokens) as peer:
                     for side in (peer, ours):  # On the first occasion, both start up together.
                         side.warm_up(args.steps)
                     ratio = take_turns(ours, peer, seconds, args.rounds, [*matmuls.values()])
@@ -130,7 +129,7 @@ def compare(
         lines.append(f"Against the fastest peer {group} ({fastest['peer']}): {gains}")
     flop_rates, about_them = _flop_rates(ours.timings, cfg, matmuls, precision)
     unresolved = [name for name in peers if not peers[name]["resolved"]]
-    lines += about_them + unresolved_note(unresolved, seconds, args.rounds)
+    lines += about_them + turns.unresolved_note(unresolved, seconds, args.rounds)
     print(report := "\n".join([outcome_table(title, "tokens", peers), *lines]), flush=True)
     result = {"preset": preset, "batch_size": batch, "dropout": dropout, **flop_rates}
     result |= {"precision": precision.name, "timings": {OURS: ours.timings.as_json()} | timings}

@@ -82,10 +82,6 @@ def each_step(config: dict, batches: Tensor, ideas: list[str], device: torch.dev
         yield loss.item()  # this waits for a GPU, so that the step can be timed
 
 
-def train(config: dict, batches: Tensor, ideas: list[str], device: torch.device) -> list[float]:
-    return list(each_step(config, batches, ideas, device))
-
-
 def main(steps: int = 12, batch_size: int = 1) -> None:
     if not find_spec("llms_from_scratch"):
         sys.exit(f"error: this example needs the book's package.\n\n{__doc__}")

@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -21,28 +22,16 @@ def build_parser() -> Parser:
     parser = Parser(__doc__)
     add = parser.add_argument_group("general").add_argument
     add("--quick", action="store_true", help="time 124m beside two peers, for a table to send us")
-    add(
-        "--parts",
-        nargs="+",
-        choices=PARTS + MORE_PARTS,
-        help="what to measure (default: the first two, or with --data the first three). "
-        "card is all that we need from a GPU, in under nine minutes and with no network",
-    )
-    add(
-        "--data",
-        nargs="+",
-        action="extend",
-        metavar="PATH",
-        help="the text (default: the built-in one), or for finetuning, answers and answering "
-        "the records (default: chapter 7's), or for spam the folder of chapter 6's files",
-    )
+    text = "what to measure (default: the first two, or with --data the first three). "
+    text += "card is all that we need from a GPU, in under nine minutes and with no network"
+    add("--parts", nargs="+", choices=PARTS + MORE_PARTS, help=text)
+    text = "the text (default: the built-in one), or for finetuning, answers and answering "
+    text += "the records (default: chapter 7's), or for spam the folder of chapter 6's files"
+    add("--data", nargs="+", action="extend", metavar="PATH", help=text)
     add("--out", type=Path, metavar="FILE", help="for the JSON (default: a new file under runs/)")
-    add(
-        "--rounds",
-        type=whole(1),
-        help="rounds of two turns for each side (default: until the ratio is known to within 5%%). "
-        "For finetuning these are epochs (default: 1), and for sharding whole runs (default: 6)",
-    )
+    text = "rounds of two turns for each side (default: until the ratio is known to within 5%%). "
+    text += "For finetuning these are epochs (default: 1), and for sharding whole runs (default: 6)"
+    add("--rounds", type=whole(1), help=text)
     add = parser.add_argument_group("throughput and finetuning").add_argument
     add("--preset", nargs="+", choices=PRESETS, help="model sizes (default: small 124m)")
     add("--dropout", nargs="+", type=non_negative, help="dropout rates (default: 0 0.1)")
@@ -78,7 +67,7 @@ def main() -> None:
 
     # torch loads only now, so that --help and a wrong flag answer at once.
     from bench import card, curves, faults, quality, race, sampling, scoring, sharding, throughput
-    from bench.finetuning import answering, answers, speed
+    from bench.finetuning import answers, speed
     from bench.tokenising import measure_tokenising
     from common.display.report import versions
     from common.precision import choose_precision, detect_hardware, select_device
@@ -108,23 +97,28 @@ def main() -> None:
         "race": lambda: race.race(args, device),
         "scoring": lambda: scoring.compare_scoring(jobs, precision, device),
         "sharding": lambda: sharding.compare_sharding(jobs, device),
-        "finetuning": lambda: speed.compare_finetuning(args, device),
+        "finetuning": lambda: speed.compare_finetuning(args, chosen, device),
         "answers": lambda: answers.judge_answers(args),
-        "answering": lambda: answering.compare_answering(jobs, precision, device),
+        "answering": lambda: sampling.compare_answering(jobs, precision, device),
         "spam": lambda: answers.classify_spam(args),
-        "card": lambda: card.measure_card(args, chosen, device, out),
+        "card": lambda: card.measure_card(args, chosen, device, partial(save, "card")),
         "faults": lambda: faults.fault_runs(args.kills),
     }
     results: dict = {"versions": versions(), "hardware": vars(precision.hardware)}
-    for part in parts:
-        results[part] = measurements[part]()
+
+    def save(part: str, result: object) -> None:
+        results[part] = result
         write_text(out, json.dumps(results, indent=1))
+        quick = results.get("throughput", []) if args.quick else []
+        if reports := [each["report"] for each in (*quick, *results.get("card", {}).values())]:
+            about = ", ".join(f"{name} {version}" for name, version in versions().items())
+            text = "\n".join([f"# {chosen.hardware.name}; {about}", *reports, ""])
+            write_text(out.with_suffix(".md"), text)
+            print(f"\nWritten: {out.with_suffix('.md')}, the tables to send us")
+
+    for part in parts:
+        save(part, measurements[part]())
     print(f"\nWritten: {out}")
-    if args.quick and "throughput" in results:
-        about = ", ".join(f"{name} {version}" for name, version in versions().items())
-        tables = "\n".join(result["report"] for result in results["throughput"])
-        write_text(out.with_suffix(".md"), f"{precision.hardware.name}; {about}\n{tables}\n")
-        print(f"Written: {out.with_suffix('.md')}, the table to send us")
     if failed := [name for name, r in results.get("card", {}).items() if r["outcome"] != "done"]:
         raise UserError(f"These parts did not finish: {', '.join(failed)}. Send the files anyway.")
     if not all(run["same_weights"] and run["same_metrics"] for run in results.get("faults", ())):

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from bench.finetuning.records import random_records
+from bench.finetuning.speed import random_records
 from bench.throughput import stand_in_tokenizer
 from common.commands.launcher import local_launch
 from common.formats.metrics import read_summary

@@ -1,11 +1,13 @@
 """01's step as an NVIDIA card would run it, on meta tensors: they have shapes, but no values."""
 
 from collections.abc import Callable
+from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from common import faster
@@ -14,6 +16,7 @@ from common.kernels.apply import apply_speedups
 from common.loss import GPU_CHUNK_TOKENS, ChunkedLoss
 from common.measure.counts import Kernel, StepCounter
 from common.model import GPTModel
+from common.optim import build_optimizer
 from common.precision import Precision
 
 aten = torch.ops.aten
@@ -56,6 +59,7 @@ class AsOnCuda(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
+@cache  # Several rungs have the same kernels.
 def described_kernels(
     cfg: ModelConfig, on: Speedups, precision: Precision, batch_size: int, cast_model: bool = False
 ) -> list[Kernel]:
@@ -69,7 +73,7 @@ def described_kernels(
         faster.chunk_loss(model, lambda x, w, y, _: ChunkedLoss.apply(x, w, y, *options))
     for block in model.trf_blocks:  # a stored mask is made only in the first step
         block.get_submodule("att").causal_mask(cfg.context_length, tokens.device)  # type: ignore[operator]
-    optimizer = _optimizer_under_way(model, on.fused_optimizer)
+    optimizer = _optimizer_under_way(model, on, precision)
     autocast = None if cast_model or precision.dtype == torch.float32 else precision.dtype
     has_flash = (precision.hardware.capability or (0, 0)) >= (8, 0)
 
@@ -85,17 +89,13 @@ def described_kernels(
     return counter.kernels
 
 
-def _optimizer_under_way(model: nn.Module, fused: bool) -> torch.optim.AdamW:
-    """AdamW after its first step. On a card, the unfused form takes all tensors of a group in
-    each of its operators, which torch calls `foreach`."""
-    groups: dict[str, list] = {"in blocks": [], "embeddings": [], "vectors": []}
-    for name, p in model.named_parameters():
-        kind = "vectors" if p.ndim != 2 else "in blocks" if "trf_blocks" in name else "embeddings"
-        groups[kind].append(p)
-    listed = [{"params": group} for group in groups.values()]
-    optimizer = torch.optim.AdamW(listed, fused=fused, foreach=not fused)
+def _optimizer_under_way(model: GPTModel, on: Speedups, precision: Precision) -> torch.optim.AdamW:
+    """01's AdamW after its first step."""
+    cfg: Any = SimpleNamespace(recipe="book", optimizer="adamw", lr=1, weight_decay=1, speedups=on)
+    optimizer = build_optimizer(model, cfg, precision)
+    for group in optimizer.param_groups:  # On a card, an unfused operator takes a whole group.
+        group["foreach"] = not on.fused_optimizer
     for p in model.parameters():
-        step = torch.ones((), device="meta" if fused else "cpu")
-        averages = {name: torch.empty_like(p) for name in ("exp_avg", "exp_avg_sq")}
-        optimizer.state[p].update(step=step, **averages)
+        step = torch.ones((), device="meta" if on.fused_optimizer else "cpu")
+        optimizer.state[p].update(step=step, exp_avg=p.data.clone(), exp_avg_sq=p.data.clone())
     return optimizer

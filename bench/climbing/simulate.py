@@ -1,14 +1,8 @@
-"""The ladder for a GPU that is not here: each rung's counts, and the speed that it cannot pass.
-
-A kernel takes at least as long as its FLOPs at the card's peak, and at least as long as its bytes
-at the card's bandwidth. The sum of the larger of the two bounds a step. It predicts nothing: no
-kernel reaches those peaks, and starting one takes time too.
-"""
+"""The ladder for a GPU that is not here: each rung's counts, and the speed that it cannot pass."""
 
 import json
 from argparse import Namespace
 from dataclasses import fields, replace
-from functools import cache
 
 from common.config import PRESETS, ModelConfig, Speedups
 from common.measure.cards import card_limits, find_card
@@ -43,7 +37,6 @@ Whether a step fits in the card's memory is for plan.py to say."""
 ABOUT_THE_BOOK = """
 The book casts its whole model to bf16, which moves fewer bytes than 01's autocast.
 So compare its figures with the column for all bf16."""
-cached_kernels = cache(described_kernels)  # Several rungs have the same kernels.
 
 
 def least_seconds(kernels: list[Kernel], precision: Precision) -> float:
@@ -62,7 +55,7 @@ def bound(rung: Rung, cfg: ModelConfig, hardware: Hardware, cast_model: bool = F
     batch, compiled = int(str(rung.flags["batch_size"])), bool(rung.flags["compile"])
     on = Speedups(**{f.name: bool(rung.flags[f.name]) for f in fields(Speedups)})
     on = replace(on, compile=False, cuda_graphs=False, pin_memory=False)
-    kernels = cached_kernels(cfg, on, precision, batch, cast_model)
+    kernels = described_kernels(cfg, on, precision, batch, cast_model)
     seconds = least_seconds(left_by_a_perfect_compiler(kernels) if compiled else kernels, precision)
     speed = batch * cfg.context_length / seconds
     return totals(kernels, compiled) | {"tokens_per_second_bound": speed}

@@ -10,19 +10,22 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from subprocess import PIPE, Popen
 from typing import Any
 
 import torch
 
+from common.commands.launcher import command, last_words
 from common.formats.metrics import read_metrics
+from common.measure.memory import gigabytes
 from common.measure.ratio import RESOLUTION, Ratio, paired_ratio
 from common.measure.timing import timed
 from common.support.errors import UserError
 
-from ..launch import TIMING_ONLY, Timings, command, kill_with_children, last_words
+from ..launch import ROOT, TIMING_ONLY, Timings, median_and_range, running, titled_table
+from ..peer import Job
 from .contestant import REPLY, wait_until_idle
 
 AIM = 0.03  # While time is plentiful we go on to this narrower interval, so that two runs agree.
@@ -104,18 +107,16 @@ class Contestant(Player):
 
 
 @contextmanager
-def started(words: Sequence[object], work: float) -> Iterator[Contestant]:
-    """Start a contestant with an --out of its own, and end it and its children whatever happens.
-    If this process is killed outright, the contestant finds its pipe closed and leaves."""
+def _started(words: Sequence[object], work: float) -> Iterator[Contestant]:
+    """If this process is killed outright, the contestant finds its pipe closed and leaves."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        line = [str(word) for word in (*words, "--out", Path(folder, "run"))]
-        with Path(folder, "errors").open("wb") as errors:
-            process = Popen(line, stdin=PIPE, stdout=PIPE, stderr=errors, errors="replace")
-        try:
+        line, log = [*words, "--out", Path(folder, "run")], Path(folder, "errors")
+        with running(line, log, stdin=PIPE, stdout=PIPE, errors="replace") as process:
             yield Contestant(work, process, Path(folder))
-        finally:
-            kill_with_children(process)
-            process.communicate()
+
+
+def started_peer(job: Job, work: float) -> AbstractContextManager[Contestant]:
+    return _started([*command(ROOT / "bench" / "peer.py"), json.dumps(asdict(job))], work)
 
 
 def started_script(
@@ -123,7 +124,7 @@ def started_script(
 ) -> AbstractContextManager[Contestant]:
     """One of the chapter's scripts. It never runs out of steps, unless the flags have `--steps`."""
     driver = command(Path(__file__).resolve().with_name("contestant.py"), ranks)
-    return started([*driver, script.stem, *TIMING_ONLY, "--steps", 100_000, *flags], work)
+    return _started([*driver, script.stem, *TIMING_ONLY, "--steps", 100_000, *flags], work)
 
 
 def take_turns(
@@ -161,3 +162,40 @@ def unresolved_note(names: Sequence[str], seconds: float, rounds: int | None) ->
     remedy = "leave out --rounds" if rounds else "allow more --seconds"
     text = f"{limit} before the interval was within {RESOLUTION:.0%} for: {'; '.join(names)}."
     return [f"{text} Close other programs, or {remedy}."] if names else []
+
+
+def outcome(ours: Timings, theirs: Timings) -> dict:
+    """Each peer runs in other minutes, so it is compared only with our latest turns."""
+    speeds = ours.medians[-len(theirs.rounds) :], theirs.medians
+    by_round = [a / b for a, b in zip(*speeds, strict=True)]
+    result: dict = {"speed": by_round[0], "low": None, "high": None, "pairs": len(by_round)}
+    if len(by_round) > 1:
+        ratio = paired_ratio(*speeds)
+        result.update(speed=ratio.gain, low=ratio.low, high=ratio.high, resolved=ratio.is_within())
+    if theirs.peak_memory_bytes:  # Two functions of one process have no peaks of their own.
+        peaks = ours.peak_memory_bytes, theirs.peak_memory_bytes
+        result.update(peak_memory_bytes=peaks, memory=peaks[0] / peaks[1])
+    return result | {"by_round": by_round, "ours": speeds[0], "theirs": speeds[1]}
+
+
+def gain_text(result: dict) -> str:
+    interval = " ({low:.2f} to {high:.2f})" if result["low"] else ""
+    return ("{speed:.2f}x" + interval).format(**result)
+
+
+def outcome_table(title: str, unit: str, by_peer: dict[str, dict]) -> str:
+    rows = []
+    for name, result in by_peer.items():
+        style = ",.0f" if max(result["ours"]) > 100 else ".2f"
+        speeds = [median_and_range(result[side], style) for side in ("ours", "theirs")]
+        peaks = " against ".join(map(gigabytes, result.get("peak_memory_bytes", ())))
+        rows.append((name, *speeds, peaks or "not measured", gain_text(result)))
+    header = "Peer", f"Our {unit}/s (range)", "The peer's", "Peak memory", "Speed (95% interval)"
+    return titled_table(title, header, rows)
+
+
+def against_transformers(title: str, unit: str, ours: Call, peer: Call, rounds: int | None) -> dict:
+    take_turns(ours, peer, rounds=rounds)
+    result = outcome(ours.timings, peer.timings)
+    print(outcome_table(title, unit, {"transformers": result}), flush=True)
+    return result

@@ -6,6 +6,7 @@ import shutil
 import sys
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -13,14 +14,13 @@ import numpy as np
 import pytest
 import torch
 
-from bench import curves, learning, race
+from bench import curves, learning, peer, race
 from bench.climbing.rungs import Rung, as_words, build_rungs
 from bench.finetuning.records import split_records
 from bench.finetuning.speed import epochs_in_turns
 from bench.ladder import judge
 from bench.launch import Timings
 from bench.paired.turns import Player, take_turns
-from bench.peer import build_peer
 from bench.throughput import stand_in_tokenizer
 from common.commands.inference import open_model
 from common.config import ModelConfig
@@ -169,11 +169,36 @@ def test_several_benchmarks_can_make_the_stand_in_tokenizer_at_once():
 
 def test_the_peers_have_our_shape():
     counts = [
-        sum(p.numel() for p in build_peer(name, SMALL).parameters())
+        sum(p.numel() for p in peer.build_peer(name, SMALL).parameters())
         for name in ("book", "transformers")
     ]
     qkv_bias = 3 * SMALL.emb_dim * SMALL.n_layers  # GPT-2 cannot leave it out
     assert counts == [count_parameters(SMALL), count_parameters(SMALL) + qkv_bias]
+
+
+def test_a_peer_can_time_itself_as_in_the_first_release():
+    timings = Timings()
+    timings.add(peer.time_peer(peer.Job("book", "eager", asdict(SMALL), 2, 3, "cpu", "fp32")))
+    assert len(timings.rounds[0]) == 2 and timings.median > 0 < timings.peak_memory_bytes
+
+
+def test_the_books_fine_tuning_peer_meets_every_record_in_any_epoch_of_turns(monkeypatch):
+    seen, loss_function = [], peer.loss_function
+
+    def watched(model, job):
+        return lambda x, y: seen.extend(x.tolist()) or loss_function(model, job)(x, y)
+
+    monkeypatch.setattr(peer, "loss_function", watched)
+    small = replace(SMALL, vocab_size=50257, context_length=1024, emb_dim=2, n_layers=1)
+    monkeypatch.setattr(peer, "ModelConfig", lambda *_, **__: small)
+    file = str(write_records(rows=records(6)))
+    job = peer.Job("book", "eager", {}, 2, 3, "cpu", "fp32", pretrained="bytes", records=file)
+    step, _ = peer._warmed_up(job)
+    assert len(seen) == 2 * peer.FINETUNING_WARM_UP
+    seen.clear()
+    for _ in range(3):
+        step()
+    assert len(set(map(tuple, seen))) == 6
 
 
 @pytest.mark.slow
@@ -242,15 +267,15 @@ def test_an_epochs_speed_is_all_its_records_over_all_its_seconds():
     assert ours.timings.medians == pytest.approx([16 / 4, 16 / 8]) and order == [8, 4, 4, 8] * 2
 
 
-@pytest.mark.parametrize(("peer", "same"), [("base", 4), ("other", 0)])
-def test_answering_counts_the_answers_that_transformers_gives_too(peer, same, monkeypatch):
+@pytest.mark.parametrize(("theirs", "same"), [("base", 4), ("other", 0)])
+def test_answering_counts_the_answers_that_transformers_gives_too(theirs, same, monkeypatch):
     models = {name: save_model(folder=name) for name in ("base", "other")}
     tokenizer = save_tokenizer("base")
     tokenizer.pad_token = tokenizer.eos_token  # as the real model has one
     tokenizer.save_pretrained("base")
-    monkeypatch.setattr("bench.finetuning.answering.MODEL", "base")
-    monkeypatch.setattr("bench.finetuning.answering.NEW_TOKENS", 6)
-    monkeypatch.setattr("bench.finetuning.answering.pretrained_peer", lambda name: models[peer])
+    monkeypatch.setattr("bench.sampling.CHAT_MODEL", "base")
+    monkeypatch.setattr("bench.sampling.ANSWER_TOKENS", 6)
+    monkeypatch.setattr("bench.sampling.pretrained_peer", lambda name: models[theirs])
     result, out = measured("answering", "--data", write_records(rows=records(40)), "--rounds", 1)
     assert result["same_answers"] == same and f"{same} of the 4 answers are the same" in out
     sweep = result["by_batch_size"]

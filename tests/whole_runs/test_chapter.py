@@ -204,6 +204,24 @@ def test_quoted_code_and_links_are_current(page):
         ], anchor
 
 
+def test_the_line_numbers_in_the_doctors_quoted_reports_are_current():
+    code_before = {  # the words that follow a line number: what that line must hold
+        "  The loss takes": "F.cross_entropy(",
+        ".": "self.out_head(x)",  # the logits are "from" there
+        "  Attention stores": "queries @ keys",
+        "  F.scaled_dot_product_attention": "queries @ keys",
+        "  AdamW is not fused": "torch.optim.AdamW(",
+        "  LayerNorm is written": "x - x.mean(",
+        "  GELU is written": "torch.tanh(",
+    }
+    pages = text_of(ROOT / "README.md") + text_of(TUNED.with_name("README.md"))
+    quoted = re.findall(r"(\S+\.py):(\d+)(?=(.*))", pages)
+    assert len(quoted) >= len(code_before)
+    for file, number, said in quoted:
+        [code] = [code for words, code in code_before.items() if said.startswith(words)]
+        assert code in text_of(ROOT / file).splitlines()[int(number) - 1], (file, number, said)
+
+
 @pytest.mark.parametrize("name", [str(p.relative_to(ROOT)) for p in PAGES if ">>>" in text_of(p)])
 def test_the_experiments_print_what_the_page_says(name):
     page = text_of(ROOT / name).replace("```", "")
@@ -227,11 +245,15 @@ def test_the_books_own_model_keeps_its_losses_where_the_mathematics_is_the_same(
         loss.backward()
         optimizer.step()
     expected = [loss.item() for loss in expected]
-    same = example["train"](config, batches, ["fused attention", "chunked loss"], cpu)
+
+    def losses_with(ideas):
+        return list(example["each_step"](config, batches, ideas, cpu))
+
+    same = losses_with(["fused attention", "chunked loss"])
     assert same == pytest.approx(expected, abs=1e-5)
-    rounded = example["train"](config, batches, example["IDEAS"][:3], cpu)
+    rounded = losses_with(example["IDEAS"][:3])
     assert rounded == pytest.approx(expected, abs=0.03)
-    muon = example["train"](config, batches, example["IDEAS"], cpu)
+    muon = losses_with(example["IDEAS"])
     assert muon[-1] < muon[0] == rounded[0] and muon != rounded
 
 
