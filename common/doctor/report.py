@@ -9,24 +9,18 @@ import torch
 
 from ..measure.ratio import Ratio
 from ..support.errors import printable
-from .estimates import NO_DROPOUT, slow_phases
-from .findings import Finding, megabytes
+from .costs import megabytes
+from .findings import Finding
+from .remedies import best_together, slow_phases
 from .steps import PHASES
-from .switches import SWITCHED
-from .visit import Visit
+from .visit import SWITCHED, Visit
 from .watching import Place
 
 WIDTH = 110
 # Each name's heading in the chapter, ch05_training_speed/README.md.
-FAULTS = {
-    "dead_tf32": "TF32",
-    "missing_tf32": "TF32",
-    "dead_autocast": "See what really ran",
-    "emulated_precision": "bf16",
-    "lost_updates": "bf16",
-    "unscaled_fp16": "fp16 and loss scaling",
-    "inexact_count": "bf16",
-}
+FAULTS = dict.fromkeys(("dead_tf32", "missing_tf32"), "TF32")
+FAULTS |= dict.fromkeys(("emulated_precision", "lost_updates", "inexact_count"), "bf16")
+FAULTS |= {"dead_autocast": "See what really ran", "unscaled_fp16": "fp16 and loss scaling"}
 HEADINGS = FAULTS | {
     "stored_attention": "Fused attention",
     "large_logits": "The chunked loss",
@@ -42,32 +36,30 @@ HEADINGS = FAULTS | {
 }
 EFFECTS = dict.fromkeys(("allocator", "waits", "slow_data", "slow_evaluation"), "same results")
 EFFECTS |= dict.fromkeys(("bf16", "missing_tf32"), "rounds to fewer bits")
-OVERLAPPING = ({"compile", "unfused_layer"}, {"bf16", "missing_tf32"})  # the same work, saved twice
 
 
 def as_json(visit: Visit) -> dict:
     visit.estimate()
-    seen, timings, notes = visit.seen, visit.timings, [*visit.notes, *_caveats(visit)]
-    findings, gains = list(visit.findings), dict(visit.gains)
-    if not timings.plain and seen.operators:
+    timings, notes = visit.timings, [*visit.notes, *_caveats(visit)]
+    if not timings.plain and visit.seen.operators:
         timings.add(visit.steps.last)
         notes.append("Only a traced step could be timed, and tracing slows it.")
     for finding, gain in slow_phases(timings) if len(timings.plain) > 1 else ():
-        findings.append(finding)
-        gains[finding.kind] = gain
-    gains = dict(sorted(gains.items(), key=lambda pair: -pair[1].gain))
-    total = sum((seconds := timings.mean_step() if timings.plain else {}).values())
-    shares = {phase: seconds.get(phase, 0.0) / (total or 1) for phase in PHASES}
+        visit.findings.append(finding)
+        visit.gains[finding.kind] = gain
+    seconds = timings.mean_step() if timings.plain else {}
+    shares = {phase: seconds.get(phase, 0.0) / (sum(seconds.values()) or 1) for phase in PHASES}
+    gains = dict(sorted(visit.gains.items(), key=lambda pair: -pair[1].gain))
     return {
-        "device": seen.hardware.name,
+        "device": visit.seen.hardware.name,
         "steps": visit.steps.count,
-        "findings": [_entry(f, "kind", "evidence", "fix") for f in findings if f.evidence],
-        "remedies": [_remedy(name, gain, findings) for name, gain in gains.items()],
+        "findings": [_entry(finding) for finding in visit.findings if finding.evidence],
+        "remedies": [_remedy(name, gain, visit.findings) for name, gain in gains.items()],
         "together": best_together(gains, shares),
         "shares": shares,
-        "step_seconds": total or None,
+        "step_seconds": sum(seconds.values()) or None,
         **visit.limit,
-        "peak_bytes": {str(holder): size for holder, size in (+seen.trace.peak).most_common()},
+        "peak_bytes": {str(holder): size for holder, size in (+visit.seen.peak).most_common()},
         "notes": notes,
         "skipped_saves": list(map(str, visit.saves.paths)),
     }
@@ -81,44 +73,24 @@ def _caveats(visit: Visit) -> Iterator[str]:
         yield "The forward pass showed no matmul. A CUDA graph hides its operators."
     if seen.tf32_is_on and not seen.hardware.tf32:
         yield f"TF32 is switched on, but {seen.hardware.name} has none."
-    elif seen.tf32_is_on and seen.autocasts and not seen.matmuls(torch.float32):
+    elif seen.tf32_is_on and seen.settings.autocasts and not seen.matmuls(torch.float32):
         yield "TF32 is on, but can act only outside the autocast."
 
 
-def _entry(finding: Finding, *fields: str) -> dict:
-    file, line, _ = finding.place or (None, None, None)
-    return {"file": file, "line": line} | {name: getattr(finding, name) for name in fields}
+def _entry(finding: Finding) -> dict:
+    kind, place, evidence, fix, *_ = finding
+    file, line, _ = place or (None, None, None)
+    return {"kind": kind, "file": file, "line": line, "evidence": evidence, "fix": fix}
 
 
 def _remedy(name: str, gain: Ratio, findings: list[Finding]) -> dict:
-    edits = [_entry(f) | {"code": f.fix} for f in findings if f.kind == name and f.fix]
-    effect = EFFECTS.get(name, "changes the rounding")
     return vars(gain) | {
         "name": name,
         "measured": name in (*SWITCHED, "allocator"),
-        "effect": "changes what is learnt" if edits[0]["code"] == NO_DROPOUT else effect,
-        "edits": edits,
+        "effect": EFFECTS.get(name, "changes the rounding"),
+        "edits": [_entry(finding) for finding in findings if finding.kind == name and finding.fix],
         "chapter": HEADINGS[name],
     }
-
-
-def best_together(gains: dict[str, Ratio], shares: dict[str, float]) -> dict:
-    """The three best. Those that act on the model each shrink what the others left of it."""
-    model = (shares["forward"] + shares["backward"]) / (1 - shares["evaluation"])
-    names: list[str] = []
-    factor, model_left, rest = 1.0, model, 1 - model
-    for name, ratio in gains.items():
-        if ratio.low <= 1 or len(names) == 3 or any(pair <= {name, *names} for pair in OVERLAPPING):
-            continue
-        names.append(name)
-        saved = 1 - 1 / ratio.gain
-        if name in ("allocator", "threads", "slow_evaluation"):
-            factor *= ratio.gain
-        elif name in ("unfused_optimizer", "slow_data", "waits"):
-            rest -= saved
-        else:
-            model_left *= 1 - saved / max(model, saved)
-    return {"names": names, "gain": factor / max(model_left + rest, 0.02)}
 
 
 def as_text(report: dict) -> str:
@@ -166,7 +138,7 @@ def _remedies(report: dict) -> Iterator[str]:
     for remedy in gaining:
         how = "measured" if remedy["measured"] else "an estimate"
         yield (ratio + '  {name}: {how}; {effect}. See "{chapter}".').format(how=how, **remedy)
-        yield from (f"    {_at(edit)}{edit['code']}" for edit in remedy["edits"])
+        yield from (f"    {_at(edit)}{edit['fix']}" for edit in remedy["edits"])
     if len(best := report["together"]["names"]) > 1:
         gain = report["together"]["gain"]
         yield f"Together, {', '.join(best[:-1])} and {best[-1]}: about {gain:.2f}x."

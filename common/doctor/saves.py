@@ -30,25 +30,23 @@ class SkippedSaves:
         if find_spec("safetensors"):  # save_file and save_model both end in this function
             intercept(undo, self._save, "safetensors.torch.serialize_file")
         if "WORLD_SIZE" in os.environ:
-            intercept(undo, self._shards, "torch.distributed.checkpoint.save")
+            intercept(undo, self._save, "torch.distributed.checkpoint.save")
 
     def missed_by(self, error: BaseException) -> Path | None:
         """The file, if the script failed because it wanted to read what it had saved."""
         named = (path for path in self.paths if path.name in str(error))
         return next(named, None) if isinstance(error, OSError) else None
 
+    def _save(self, save: Callable, obj: Any = None, f: Any = None, *args: Any, **kw: Any) -> None:
+        if isinstance(f, io.BytesIO):  # this is also how a tensor is pickled
+            save(obj, f, *args, **kw)
+        else:
+            folder = getattr(kw.get("storage_writer"), "path", kw.get("checkpoint_id"))  # of shards
+            self._skip(as_path(f) or getattr(f, "name", folder))
+
     def _skip(self, target: Any) -> None:
         if (path := as_path(target)) and path not in self.paths:
             self.paths.append(path)
-
-    def _save(self, save: Callable, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        if isinstance(f, io.BytesIO):  # this is also how a tensor is pickled
-            save(obj, f, *args, **kwargs)
-        else:
-            self._skip(as_path(f) or getattr(f, "name", None))
-
-    def _shards(self, save: Callable, *args: Any, **kwargs: Any) -> None:
-        self._skip(getattr(kwargs.get("storage_writer"), "path", kwargs.get("checkpoint_id")))
 
     def _open(self, open_: Callable, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> IO:
         if "w" in mode and (path := as_path(file)) and is_checkpoint(path):

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from contextlib import ExitStack, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary, finalize
 
@@ -14,8 +14,9 @@ from torch.utils._pytree import tree_map
 
 from ..measure.counts import as_kernel, tensors_in
 from ..measure.timing import now
+from ..precision import DTYPE_NAMES, Hardware, PrecisionError, detect_hardware
 from .steps import BETWEEN, Step, Steps, weights_of
-from .watching import HALF, Place, Stack, current_stack, frames, intercept
+from .watching import HALF, Place, Settings, Stack, current_stack, frames, intercept
 
 READS_A_VALUE = ("_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2")
 HOLDERS = {"backward": "gradients", "optimizer": "the optimizer"}  # of what each phase makes
@@ -31,8 +32,8 @@ class Operator:
     input_shapes: list[torch.Size]
     shape: torch.Size  # of its first result
     dtype: torch.dtype  # of that result, or of a matmul's inputs
-    parents: list["Operator"]  # those that wrote its inputs
-    waits: bool
+    parents: list["Operator"] = field(default_factory=list)  # those that wrote its inputs
+    waits: bool = False
     flops: int = 0
     bytes_moved: int = 0  # 0 for a view
     node: int | None = None  # autograd's number for it, if autograd was recording
@@ -48,24 +49,26 @@ class Trace(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, steps: Steps) -> None:
+    def __init__(self, steps: Steps, settings: Settings) -> None:
         super().__init__()
-        self.steps, self._process = steps, os.getpid()
-        self.operators: list[Operator] = []
+        self.steps, self.settings, self.device = steps, settings, steps.device
+        try:
+            self.hardware = detect_hardware(self.device)
+        except PrecisionError:  # we cannot tell what an unknown device emulates, so accuse nothing
+            self.hardware = Hardware(self.device.type, str(self.device), bf16=True, fp16=True)
+        self.history: list[Operator] = []
         self.model: Any = None  # the outermost module of the largest matmul
         self.underflows: list[float] = []  # the shares that became zero, in fp16's backward pass
         self.peak: Counter[str | Place] = Counter()  # bytes, by what holds them
-        self._live = self.peak.copy()
+        self._live, self._most_flops, self._process = self.peak.copy(), 0, os.getpid()
         self._writers: WeakKeyDictionary[Any, Operator | None] = WeakKeyDictionary()  # by storage
         self._nodes_run: set[int] = set()
-        self._most_flops = 0
         self._hold("weights", weights := weights_of(*steps.optimizers))
         self._hold("gradients", [weight.grad for weight in weights])
         self._hold("the optimizer", [list(each.state.values()) for each in steps.optimizers])
+        self.sum_up()  # in case the script hangs before the trace ends
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_dispatch__(self, func: Any, _: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs, steps, phase = kwargs or {}, self.steps, self.steps.phase
         inputs = tensors_in((args, kwargs))
         is_ordinary = hasattr(func, "overloadpacket") and all(map(is_dense, inputs))
@@ -75,25 +78,16 @@ class Trace(TorchDispatchMode):
         name = func.overloadpacket.__name__
         can_read = not any(hasattr(tensor, "to_local") for tensor in inputs)  # not FSDP's shards
         terms = terms_of(name, args, kwargs) if can_read and phase == BETWEEN else ()
-        start = now(steps.device)
+        start = now(self.device)
         result = func(*args, **kwargs)
-        seconds = now(steps.device) - start
-        outputs = tensors_in(result)
+        seconds, outputs = now(self.device) - start, tensors_in(result)
         if not (outputs or inputs) or not all(map(is_dense, outputs)):
             return result
-        first = (outputs or inputs)[0]
-        op = Operator(
-            name,
-            steps.current,
-            phase,
-            current_stack() if phase == BETWEEN else steps.stack,
-            seconds,
-            [tensor.shape for tensor in inputs],
-            first.shape,
-            first.dtype,
-            [p for tensor in inputs if (p := self._writers.get(tensor.untyped_storage()))],
-            makes_python_wait(name, args, kwargs, inputs + outputs),
-        )
+        first, shapes = (outputs or inputs)[0], [tensor.shape for tensor in inputs]
+        stack = current_stack() if phase == BETWEEN else steps.stack
+        op = Operator(name, steps.current, phase, stack, seconds, shapes, first.shape, first.dtype)
+        op.parents = [p for tensor in inputs if (p := self._writers.get(tensor.untyped_storage()))]
+        op.waits = makes_python_wait(name, args, kwargs, inputs + outputs)
         if not func.is_view:
             self._hold(HOLDERS.get(phase, op.place), outputs)
         if kernel := as_kernel(func, args, kwargs, result):
@@ -111,7 +105,7 @@ class Trace(TorchDispatchMode):
             can_repeat = kernel and not func._schema.is_mutable and len(self.underflows) < 20
             if can_repeat and first.dtype == torch.half:
                 self.underflows.append(share_of_underflows(func, args, kwargs, first))
-        self.operators.append(op)
+        self.history.append(op)
         return result
 
     def _note_forward(self, op: Operator, inputs: list[Tensor]) -> None:
@@ -128,24 +122,41 @@ class Trace(TorchDispatchMode):
     def _hold(self, holder: str | Place, tensors: Any) -> None:
         for tensor in filter(is_dense, tensors_in(tensors)):
             if (storage := tensor.untyped_storage()) not in self._writers:
-                size = storage.nbytes() if tensor.device == self.steps.device else 0
+                size = storage.nbytes() if tensor.device == self.device else 0
                 self._writers[storage], self._live[holder] = None, self._live[holder] + size
                 finalize(storage, self._live.subtract, {holder: size})
         if self._live.total() > self.peak.total():
             self.peak = self._live.copy()
 
-    def finish(self) -> None:
+    def sum_up(self) -> None:
         """Forward is what backward went through. What fed it from outside the model is data."""
-        for op in self.operators:
+        for op in self.history:
             if op.phase == BETWEEN and op.node in self._nodes_run:
                 op.phase = "forward"
-        for op in reversed(self.operators):
+        for op in reversed(self.history):
             for parent in op.parents if op.phase in ("forward", "data") else ():
                 if parent.phase == BETWEEN:
                     is_model = parent.stack.module_depth or parent.flops
                     parent.phase = "forward" if is_model else "data"
             if op.phase == BETWEEN and op.flops:
                 op.phase = "evaluation"
+        # The operators of the last whole step, without its evaluation.
+        last = (op for op in self.history if op.step is self.steps.last)
+        self.operators = [op for op in last if op.phase != "evaluation"]
+        self.forward = [op for op in self.operators if op.phase == "forward" and op.bytes_moved]
+        self.is_compiled = any(op.stack.compiled_depth for op in self.forward)
+        self.tf32_is_on = torch.backends.cuda.matmul.fp32_precision == "tf32"  # others may raise
+
+    def is_native(self, dtype: torch.dtype) -> bool:
+        return getattr(self.hardware, DTYPE_NAMES.get(dtype, ""), True)
+
+    def matmuls(self, *dtypes: torch.dtype) -> list[Operator]:
+        """With attention and convolutions. The largest of the forward pass comes first."""
+        found = [op for op in self.operators if op.flops and (not dtypes or op.dtype in dtypes)]
+        return sorted(found, key=lambda op: (op.phase != "forward", -op.flops))
+
+    def share_of_flops(self, operators: list[Operator]) -> float:
+        return sum(op.flops for op in operators) / max(sum(op.flops for op in self.operators), 1)
 
 
 def leave_uncompiled(undo: ExitStack) -> None:
@@ -165,16 +176,16 @@ def is_dense(tensor: Tensor) -> bool:
 
 def share_of_underflows(func: Any, args: tuple, kwargs: dict, result: Tensor) -> float:
     """Runs an fp16 operator again in fp32, to see which of its zeros are false."""
-
-    def widened(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value.float() if value.dtype == torch.half else value
-        return torch.float32 if value is torch.half else value
-
     with suppress(RuntimeError):  # some kernels exist only for 16 bits
         exact = tensors_in(func(*tree_map(widened, args), **tree_map(widened, kwargs)))[0]
         return int(((exact != 0) & (result == 0)).sum()) / max(int(exact.count_nonzero()), 1)
     return 0.0
+
+
+def widened(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.dtype in HALF:
+        return value.float()
+    return torch.float32 if value is torch.half else value
 
 
 def terms_of(name: str, args: tuple, kwargs: dict) -> tuple[float, ...]:

@@ -17,16 +17,17 @@ from torch._dynamo.convert_frame import FRAME_COMPILE_COUNTER
 from ..measure.ratio import Ratio, paired_ratio
 from ..support.allocator import has_glibc, keep_freed_memory
 from ..support.errors import first_line
-from .costs import find_costs
-from .estimates import find_limit, replayed
-from .faults import find_faults, lost_updates, sample_16_bit_weights
-from .findings import Evidence, Finding
+from .costs import COST_CHECKS
+from .findings import FAULT_CHECKS, Finding, lost_updates, sample
+from .remedies import find_limit, is_alone, replayed, suggestions
 from .saves import SkippedSaves
-from .steps import Steps, Timings
-from .switches import ALLOCATOR, SWITCHED, is_alone, suggestions
+from .steps import Seconds, Steps, Timings, training_seconds, weights_of
 from .trace import Trace, leave_uncompiled
-from .watching import Settings
+from .watching import HALF, Settings
 
+# In the order in which they are tried: the likeliest gains first, as time may run out.
+SWITCHED = ("emulated_precision", "missing_tf32", "bf16", "unfused_optimizer", "threads", "compile")
+ALLOCATOR = "MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=100000000000 python ..."
 PLAIN_STEPS, FEWEST_PAIRS, MOST_PAIRS = 7, 4, 8
 COMPILE_SECONDS = 40  # compiling is tried only if so much time is left
 
@@ -74,13 +75,13 @@ class Visit:
 
     def _examine(self) -> Generator[None, None, None]:
         """Each `yield` lets the script take one step."""
-        self.timings = Timings()
         self.findings: list[Finding] = []
         self.gains: dict[str, Ratio] = {}  # of a training step, from each kind of remedy alone
         self.limit: dict = {}
+        self.timings = Timings()
         yield from self._trace()
         self._allow_compiling()
-        yield from self._time()
+        yield from self._step()
         yield from self._time_the_allocator()
         for kind in SWITCHED:
             if any(finding.kind == kind and finding.switch for finding in self.findings):
@@ -89,43 +90,44 @@ class Visit:
 
     def _trace(self) -> Iterator[None]:
         self.settings.autocasts.clear()
-        trace, lost = Trace(self.steps), []
-        self.seen = Evidence(trace, self.settings)  # in case the script hangs in these steps
+        self.seen = seen = Trace(self.steps, self.settings)
+        lost: list[Finding] = []
         try:
-            with trace:
+            with seen:
                 for _ in range(2):
-                    weights = sample_16_bit_weights(self.steps)
+                    weights = weights_of(*self.steps.optimizers)
+                    before = {weight: sample(weight) for weight in weights if weight.dtype in HALF}
                     yield
-                    lost = list(lost_updates(self.steps, self.settings, weights))
+                    lost = list(lost_updates(seen, before))
                     if not self._has_time(1):
                         break
         finally:  # also if the script ends here
-            trace.finish()
-            for op in trace.operators:
+            seen.sum_up()
+            for op in seen.history:
                 self.timings.learn(op.phase, op.stack)
-            self.seen = seen = Evidence(trace, self.settings)
-            self.findings = [*find_faults(seen), *lost, *find_costs(seen), *suggestions(seen)]
+            checks = *FAULT_CHECKS, *COST_CHECKS, suggestions
+            self.findings = lost + [finding for check in checks for finding in check(seen)]
 
-    def _time(self, remedy: str = "") -> Iterator[None]:
-        """One step, with that remedy switched on."""
+    def _step(self, remedy: str = "") -> Generator[None, None, Seconds]:
+        """Times one step, with that remedy switched on."""
         compiled = None
         with ExitStack() as undo:
-            for put, on, off in (f.switch for f in self.findings if f.kind == remedy and f.switch):
+            for switch in (f.switch for f in self.findings if f.kind == remedy and f.switch):
                 self.trying = remedy
-                undo.callback(put, off)
-                put(on)
+                undo.callback(switch, False)
+                switch(True)
             while self._agreed(compiled != FRAME_COMPILE_COUNTER.total()):
                 compiled = FRAME_COMPILE_COUNTER.total()
                 yield  # again, if the step compiled something
         self.trying = ""
-        self.timings.add(self.steps.last, remedy)
+        return self.timings.add(self.steps.last, remedy)
 
-    def _time_several(self) -> Generator[None, None, list[float]]:
+    def _several_steps(self) -> Generator[None, None, list[float]]:
         """Returns each step's processor time, as a multiple of its part outside the system."""
         factors: list[float] = []
         while len(factors) < PLAIN_STEPS and self._has_time(1 if len(factors) < 3 else 30):
             start = os.times()
-            yield from self._time()
+            yield from self._step()
             end = os.times()
             factors.append(1 + (end.system - start.system) / (end.user - start.user + 0.01))
         return factors
@@ -135,22 +137,22 @@ class Visit:
 
         A heap that has grown stays so. So this remedy stays on, and its pairs are before and after.
         """
-        before, timings = (yield from self._time_several()), self.timings
+        before = yield from self._several_steps()
         is_wasteful = self._agreed(median(before or [1])) > 1.03 and has_glibc()
         if not (is_wasteful and self.steps.device.type == "cpu" and self._has_time(3)):
             return
         self.undo.callback(keep_freed_memory, False)
         keep_freed_memory(True)
-        for _ in range(3 if self._has_time(30) else 1):
-            yield from self._time("the heap grows")
-        timings.baseline = timings.by_remedy["allocator"]
-        after = yield from self._time_several()
+        for _ in range(3 if self._has_time(30) else 1):  # the heap grows
+            yield from self._step("allocator")
+        self.timings.baseline = []
+        after = yield from self._several_steps()
         if (pairs := min(len(before), len(after))) > 1:
             # A machine's drift blurs the first of these, and a short step the second.
-            by_clock = timings.gain("allocator", timings.plain[-pairs:])
+            by_clock = gain_between(self.timings.plain[-pairs:], self.timings.baseline[-pairs:])
             by_system_time = paired_ratio(before[-pairs:], after[-pairs:])
             self.gains["allocator"] = min(by_clock, by_system_time, key=lambda r: r.high / r.low)
-            self.findings.append(ALLOCATOR)
+            self.findings.append(Finding("allocator", None, "", ALLOCATOR))
 
     def _time_in_pairs(self, kind: str) -> Iterator[None]:
         if not self._has_time(4, COMPILE_SECONDS if kind == "compile" else 0):
@@ -159,20 +161,21 @@ class Visit:
         if kind == "compile":
             self.estimate()  # in case compiling takes all the time that is left
         if self._has_time(30):
-            yield from self._time(kind)  # its first step sets things up
+            yield from self._step(kind)  # its first step sets things up
+        steps: dict[str, list[Seconds]] = {"": [], kind: []}
         for pairs in range(1, MOST_PAIRS + 1):
             for remedy in ("", kind) if pairs % 2 else (kind, ""):
-                yield from self._time(remedy)
+                steps[remedy].append((yield from self._step(remedy)))
             if pairs > 1:
-                self.gains[kind] = gain = self.timings.gain(kind, self.timings.baseline[-pairs:])
+                self.gains[kind] = gain = gain_between(steps[""], steps[kind], kind)
             is_clear = pairs >= FEWEST_PAIRS and (gain.is_within() or gain.high < 1)
             more_steps = 2 if pairs < FEWEST_PAIRS else 20
             if not (self._agreed(not is_clear) and self._has_time(more_steps)):
                 return
 
     def _has_time(self, steps: int, more_seconds: float = 0) -> bool:
-        recent = self.timings.every[-5:] or [self.steps.last.seconds]
-        needed = steps * median(sum(step.values()) for step in recent) + more_seconds
+        recent = [sum(step.values()) for step in self.timings.every[-5:]]
+        needed = steps * median(recent or [self.steps.last_seconds]) + more_seconds
         return self._agreed(time.monotonic() - self.start + needed) < self.seconds
 
     def _agreed(self, value: float) -> float:
@@ -185,9 +188,16 @@ class Visit:
 
     def estimate(self) -> None:
         """Times what needs no step of the script's, unless that was done already."""
-        seen, timings = self.seen, self.timings
-        if not self.limit and timings.plain and seen.matmuls() and self.is_first_rank:
-            no_autocast = torch.autocast(seen.device.type, enabled=False)
+        if not self.limit and self.timings.plain and self.seen.matmuls() and self.is_first_rank:
+            no_autocast = torch.autocast(self.steps.device.type, enabled=False)
             with torch.enable_grad(), no_autocast, torch.device("cpu"):  # whatever the script set
-                self.limit = find_limit(seen, timings.mean_step())
-                self.gains |= replayed(seen, self.findings, timings.base())
+                self.limit = find_limit(self.seen, self.timings.mean_step())
+                self.gains |= replayed(self.seen, self.findings, self.timings.base())
+
+
+def gain_between(off: list[Seconds], on: list[Seconds], remedy: str = "") -> Ratio:
+    seconds = [training_seconds(step) for step in off + on]
+    if remedy == "unfused_optimizer":  # the rest of the step would add only noise
+        rest = median(training_seconds(step) - step["optimizer"] for step in off + on)
+        seconds = [rest + step["optimizer"] for step in off + on]
+    return paired_ratio(seconds[: len(off)], seconds[len(off) :])

@@ -1,7 +1,4 @@
-"""The two ways of looking into a script: read its stack, and stand in front of torch's functions.
-
-A place is a line of the reader's code. torch's lines, Python's and ours do not count.
-"""
+"""The two ways of looking into a script: read its stack, and stand in front of torch's calls."""
 
 import inspect
 import os
@@ -26,7 +23,7 @@ PACKAGES = re.compile(r".*(site|dist)-packages.")  # the start of an installed f
 HALF = (torch.bfloat16, torch.float16)
 
 
-class Place(NamedTuple):
+class Place(NamedTuple):  # a line that is not torch's, Python's or ours
     file: str
     line: int
     function: str = ""
@@ -103,10 +100,11 @@ class Settings:
         self.cast: Place | None = None  # where weights were last made 16-bit
         self.made_at: WeakKeyDictionary[Any, Place] = WeakKeyDictionary()
         self.autocasts: dict[Place, tuple[str, torch.dtype]] = {}  # those entered for training
+        self.autocast_is_overruled = False  # while the script is timed without it
         intercept(undo, self._make, "torch.optim.Optimizer.__init__", "torch.autocast.__init__")
         intercept(undo, self._enter_autocast, "torch.autocast.__enter__")
-        intercept(undo, self._convert_module, "torch.nn.Module._apply")
-        intercept(undo, self._set_default_dtype, "torch.set_default_dtype")
+        casts = (f"torch.nn.Module.{name}" for name in ("to", "type", "half", "bfloat16"))
+        intercept(undo, self._cast, "torch.set_default_dtype", *casts)
         setters = ("float32_matmul_precision", "cublas_allow_tf32", "fp32_precision_setter")
         intercept(undo, self._set_tf32, *(f"torch._C._set_{name}" for name in setters))
 
@@ -121,20 +119,16 @@ class Settings:
         if is_training and (autocast in self.made_at or autocast._enabled):
             place = self.made_at.get(autocast) or current_stack().own()
             self.autocasts[place] = autocast.device, autocast.fast_dtype
-        return enter(autocast)
+        enter(autocast)
+        if self.autocast_is_overruled:
+            torch.set_autocast_enabled(autocast.device, False)
+        return autocast
 
-    def _convert_module(self, convert: Callable, module: Any, *args: Any, **kwargs: Any) -> Any:
-        before = [weight.dtype for weight in module.parameters(recurse=False)]
-        result = convert(module, *args, **kwargs)
-        after = [weight.dtype for weight in module.parameters(recurse=False)]
-        if after != before and after[0] in HALF:
+    def _cast(self, cast: Callable, *args: Any, **kwargs: Any) -> Any:
+        dtypes = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.dtype)]
+        if cast.__name__ in ("half", "bfloat16") or set(dtypes) & set(HALF):
             self.cast = current_stack().own()
-        return result
-
-    def _set_default_dtype(self, set_dtype: Callable, d: torch.dtype) -> None:
-        set_dtype(d)
-        if d in HALF:
-            self.cast = current_stack().own()
+        return cast(*args, **kwargs)
 
     def _set_tf32(self, set_flag: Callable, *args: Any) -> None:
         set_flag(*args)

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from common.doctor import estimates
 from common.doctor.front import doctor
-from common.doctor.report import HEADINGS, best_together
+from common.doctor.remedies import best_together, find_limit
+from common.doctor.report import HEADINGS
 from common.measure.ratio import Ratio
 from helpers import CPU, ROOT
 from patients import FAULTS, SCALED, autocast, lines_of, marked_lines, remedies, write
@@ -32,8 +32,8 @@ BOOK = {
 @pytest.fixture
 def diagnose(monkeypatch):
     capabilities = dict(torch.cpu.get_capabilities())
-    monkeypatch.setattr(estimates, "matmul_rate", lambda *args: 1e11)
-    monkeypatch.setattr(estimates, "SECONDS", 0)
+    monkeypatch.setattr("common.doctor.remedies.matmul_rate", lambda *args: 1e11)
+    monkeypatch.setattr("common.doctor.remedies.SECONDS", 0)
 
     def run(native=("bf16", "fp16"), **parts):
         has = {f"avx512_{name}": name in native for name in ("bf16", "fp16")}
@@ -136,6 +136,26 @@ def test_the_books_model_has_each_cost_at_its_line(diagnose, capsys):
 
 
 @pytest.mark.parametrize(
+    ("formula", "fixes"),
+    [
+        ("F.dropout((q @ q.mT).softmax(-1)) @ q", ["values, dropout_p=p)"]),
+        ("((q @ q.mT).exp() / 9) @ q", ["values)"]),
+        ("F.scaled_dot_product_attention(q, q, q, dropout_p=0.1)", [""]),
+        ("F.scaled_dot_product_attention(q, q, q)", []),
+        ("q + (q @ q.mT).softmax(-1)[..., :8]", []),
+    ],
+)
+def test_attention_is_named_only_if_it_stores_its_scores(diagnose, formula, fixes):
+    top = f"class Layer(nn.Module):\n    def forward(self, q): return {formula}{HERE}"
+    model = "nn.Sequential(nn.Linear(32, 8), nn.Unflatten(0, (3, 2, 50)), Layer())"
+    report = diagnose(top=top, model=model, loss="model(x).sum()")
+    assert lines_of(report, "stored_attention") == [("stored_attention", *marked_lines())] * len(
+        fixes
+    )
+    assert [found["fix"].rpartition("keys, ")[2] for found in report["findings"]] == fixes
+
+
+@pytest.mark.parametrize(
     ("formula", "name"),
     [
         ("x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)", "RMSNorm"),
@@ -180,13 +200,13 @@ def test_slow_data_is_named_at_the_line_that_takes_the_time(diagnose, top, batch
 @pytest.mark.parametrize(("speed", "limit"), [(1e12, "memory traffic"), (3e9, "compute")])
 def test_a_matmul_counts_as_compute_only_for_as_long_as_its_flops_take(monkeypatch, speed, limit):
     """A step of 1 s has one matmul of 2 GFLOPs, which takes 0.9 s."""
-    monkeypatch.setattr(estimates, "matmul_rate", lambda *args: speed)
+    monkeypatch.setattr("common.doctor.remedies.matmul_rate", lambda *args: speed)
     small = SimpleNamespace(flops=0, bytes_moved=4, seconds=1e-5, phase="forward")
     matmul = SimpleNamespace(flops=2e9, bytes_moved=2e8, seconds=0.9, phase="forward")
     matmul.dtype = torch.float32
     seen = SimpleNamespace(operators=[small, matmul], matmuls=lambda: [matmul], device=CPU)
     seen.is_native = lambda dtype: True
-    assert estimates.find_limit(seen, {"forward": 1, "data": 0, "evaluation": 0})["limit"] == limit
+    assert find_limit(seen, {"forward": 1, "data": 0, "evaluation": 0})["limit"] == limit
 
 
 def test_slow_evaluation_is_named_at_its_call(diagnose):
