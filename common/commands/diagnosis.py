@@ -118,15 +118,12 @@ def _one_step(
     gradient = [p.grad.clone() for p in model.parameters() if p.grad is not None]
     scaler.step(optimizer)
     update = [p - old for p, old in zip(model.parameters(), before, strict=True)]
-    parts = {"loss": loss, "gradient": _joined(gradient), "update": _joined(update)}
+    parts = {"loss": [loss[None]], "gradient": gradient, "update": update}
     # The blocks' share is small, and must not hide behind the output layer's.
-    parts["blocks' gradient"] = _joined(gradient[2:-1])
-    return {name: tensor.detach().cpu().double() for name, tensor in parts.items()}
-
-
-def _joined(tensors: list[Tensor]) -> Tensor:
-    """As one vector, without the rows that pad the vocabulary."""
-    return torch.cat([tensor[: TEST_MODEL.vocab_size].flatten() for tensor in tensors])
+    parts["blocks' gradient"] = gradient[2:-1]
+    rows = TEST_MODEL.vocab_size  # any more only pad the vocabulary
+    joined = {name: torch.cat([t[:rows].flatten() for t in part]) for name, part in parts.items()}
+    return {name: vector.detach().cpu().double() for name, vector in joined.items()}
 
 
 def _test_model(

@@ -6,7 +6,6 @@ Code is stock if it matches, and so do the helpers and the constants that it nam
 
 import ast
 import hashlib
-import inspect
 import json
 import linecache
 import sys
@@ -73,16 +72,14 @@ def _used_by(function: FunctionType) -> dict[str, Any]:
             scope[name] = cell.cell_contents
     for name, _, attribute in (n.partition(".") for n in sorted(_read(function.__code__)[1])):
         value = scope.get(name)
-        if isinstance(value, ModuleType) and inspect.isfunction(vars(value).get(attribute)):
+        is_a_layer = isinstance(value, type) and issubclass(value, nn.Module)
+        if is_a_layer and (_module_of(value) in LESSON_MODULES or name in BOOK):
+            continue  # each of these is examined for itself
+        if isinstance(value, ModuleType) and isinstance(vars(value).get(attribute), FunctionType):
             used[attribute] = vars(value)[attribute]  # such as F.cross_entropy
-        elif name in scope and not _is_a_known_layer(value):  # each is examined for itself
+        elif name in scope:
             used[name] = value
     return used
-
-
-def _is_a_known_layer(value: Any) -> bool:
-    is_a_layer = isinstance(value, type) and issubclass(value, nn.Module)
-    return is_a_layer and (value.__module__ in LESSON_MODULES or value.__name__ in BOOK)
 
 
 def class_members(kind: type) -> dict[str, Any]:
@@ -214,17 +211,14 @@ def _summary(*definitions: Any) -> tuple[str, set[str]]:
 def _syntax(node: Any, visited: list) -> Any:
     """The tree as nested lists. Unlike ast.dump's text, they are the same in every Python."""
     if isinstance(node, list):
-        return [_syntax(part, visited) for part in node if not _is_a_docstring(part)]
+        docstrings = [p for p in node if isinstance(p, ast.Expr) and type(p.value) is ast.Constant]
+        return [_syntax(part, visited) for part in node if part not in docstrings]
     if not isinstance(node, ast.AST):
         return repr(node)
     visited.append(node)
     fields = [(name, part) for name, part in ast.iter_fields(node) if part not in (None, [])]
     kept = [[name, _syntax(part, visited)] for name, part in fields if name not in WITHOUT_EFFECT]
     return [type(node).__name__, kept]
-
-
-def _is_a_docstring(node: Any) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
 @cache

@@ -1,9 +1,9 @@
 """What a run records about a reader's edits, and how that is compared with the code of today."""
 
-import inspect
 import linecache
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from inspect import isfunction, unwrap
 from pathlib import Path
 
 from torch import nn
@@ -11,8 +11,8 @@ from torch import nn
 from ..fp8 import Float8Linear
 from ..lora import LoRALinear
 from ..model import GPTModel, MultiHeadAttention
-from ..support.errors import UserError
-from .fingerprints import MODEL_FILES, PLAIN_VALUES, TABLE, digest, edit_fingerprint, lesson_parts
+from ..support.errors import UserError, some_of
+from .fingerprints import LESSON, MODEL_FILES, PLAIN_VALUES, digest, edit_fingerprint, lesson_parts
 from .layers import why_mask_is_not_stock
 from .stock import class_edits, own_edits
 
@@ -41,7 +41,7 @@ def find_edits(model: GPTModel, unedited: GPTModel) -> Edits:
     """`unedited` is the model as its constructor makes it. Speed-ups do not count as edits."""
     applied = vars(model).get("_edit_fingerprint")
     code = {FUNCTION: applied} if applied else {}
-    code |= _lesson_edits(lambda stem, name: stem == "faster" and name.startswith(FASTER_LAYERS))
+    code |= _lesson_edits({"faster": FASTER_LAYERS})
     for kind in dict.fromkeys(map(type, model.modules())):
         code |= class_edits(kind)
     before, now = dict(unedited.named_modules()), dict(model.named_modules())
@@ -71,18 +71,15 @@ def _outline(layer: nn.Module) -> list:
 
 def training_edits(uses_muon: bool) -> dict[str, str]:
     """The edits to the lesson outside the model's layers."""
-
-    def is_wanted(stem: str, name: str) -> bool:
-        is_used = uses_muon or stem != "muon"
-        return name.startswith(ONLY_FOR_TRAINING) if stem in MODEL_FILES else is_used
-
-    return _lesson_edits(is_wanted)
+    stems = {"config", *LESSON} - (set() if uses_muon else {"muon"})
+    return _lesson_edits({stem: ONLY_FOR_TRAINING if stem in MODEL_FILES else "" for stem in stems})
 
 
-def _lesson_edits(is_wanted: Callable[[str, str], bool]) -> dict[str, str]:
+def _lesson_edits(starts: dict) -> dict[str, str]:
+    """In each file that is named, of the functions and constants whose names start like that."""
     found: dict[str, tuple[str, str]] = {}
     for stem, name, part in lesson_parts():
-        if is_wanted(stem, name) and (mark := edit_fingerprint(part, name)):
+        if name.startswith(starts.get(stem, ())) and (mark := edit_fingerprint(part, name)):
             found.setdefault(name, (stem, mark))  # a later file has only imported that constant
     return {f"{name} in {stem}.py": mark for name, (stem, mark) in found.items()}
 
@@ -98,27 +95,20 @@ def compare_edits(
 ) -> str:
     """Refuses weights whose edits are missing, or if `strict`, different. Else gives a warning."""
     changed = differences(recorded, present)
-    missing = [name for name in changed if name not in present]
-    if missing or (strict and changed):
-        fault = (
-            f"{label} was trained with edits that are {'missing' if missing else 'different'} "
-            f"now: {some_parts(missing or changed)}"
-        )
-        if allow_missing:
-            return fault
+    if missing := [name for name in changed if name not in present]:
+        fault = f"{label} was trained with edits that are missing now: {some_of(missing, 8)}"
+    elif changed:
+        how = "edits that are different now" if strict else "other versions of these edits"
+        fault = f"{label} was trained with {how}: {some_of(changed, 8)}"
+    else:
+        added = [name for name in present if name not in recorded]
+        return f"{label} was trained without these edits: {some_of(added, 8)}" if added else ""
+    if (missing or strict) and not allow_missing:
         raise UserError(
             f"{fault}. Give the same --edit, or put the same edits back into the code: the run's "
             f"folder has a copy in {COPIES}/. To go on all the same, add --allow-missing-edits."
         )
-    if changed:
-        return f"{label} was trained with other versions of these edits: {some_parts(changed)}"
-    added = [name for name in present if name not in recorded]
-    return f"{label} was trained without these edits: {some_parts(added)}" if added else ""
-
-
-def some_parts(names: Iterable[str], most: int = 8) -> str:
-    listed = list(names)
-    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if listed[most:] else "")
+    return fault
 
 
 def edited_sources(model: GPTModel, edit: Callable | None, edits: Edits) -> dict[str, str]:
@@ -126,10 +116,7 @@ def edited_sources(model: GPTModel, edit: Callable | None, edits: Edits) -> dict
     functions = [getattr(edit, "func", edit)] if edit else []
     for kind in {type(layer) for layer in model.modules()}:
         functions += [getattr(kind, name.partition(".")[2]) for name in class_edits(kind)]
-    files = {
-        f.__code__.co_filename for f in map(inspect.unwrap, functions) if inspect.isfunction(f)
-    }
-    named = [name.split()[-1] for name in edits.training if name.endswith(".py")]
-    files |= {str(TABLE.parents[1] / name) for name in named}
+    files = {f.__code__.co_filename for f in map(unwrap, functions) if isfunction(f)}
+    files |= {str(Path(__file__).parents[1] / name.split()[-1]) for name in edits.training}
     texts = {file: "".join(linecache.getlines(file)) for file in sorted(files)}
     return {f"{Path(file).stem.strip('<>')}.py": text for file, text in texts.items() if text}

@@ -4,7 +4,6 @@ import inspect
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,11 @@ from torch import nn
 from ..faster import VOCAB_MULTIPLE
 from ..lora import is_adapter
 from ..model import STOCK_WEIGHT, GPTModel
-from .record import Edits, some_parts
+from ..support.errors import some_of
+from .record import Edits
 from .stock import acting_swaps, swaps_of
 
+BLOCK_NUMBER = re.compile(r"(?<=^trf_blocks\.)\d+")
 PASSES_OVER = {  # a function, and the inner layer's method whose work it does itself
     "fused_attend": ("", "causal_mask"),
     "blockwise_attend": ("", "causal_mask"),
@@ -57,8 +58,7 @@ def kernel_rows(model: nn.Module) -> list[tuple[str, str]]:
 
 
 def _name_and_file(function: Any) -> tuple[str, str]:
-    if isinstance(function, partial):
-        return _name_and_file(function.func)
+    function = getattr(function, "func", function)  # of a partial
     function = inspect.unwrap(function if inspect.isroutine(function) else type(function))
     code, library = getattr(function, "__code__", None), Path(__file__).resolve().parents[1]
     file = Path(code.co_filename).resolve() if code else Path(str(function.__module__))
@@ -84,13 +84,11 @@ def left_off_rows(model: GPTModel, acting_nowhere: set[str]) -> list[tuple[str, 
 
 def _by_block(names: Iterable[str]) -> str:
     """Names that differ only in their block's number become one, such as trf_blocks.{0,1}.ff."""
-    numbers = defaultdict(list)
+    blocks: dict[str, list[str]] = defaultdict(list)
     for name in names:
-        parts = re.fullmatch(r"trf_blocks\.(\d+)(.*)", name)
-        numbers[parts[2] if parts else name, bool(parts)].append(int(parts[1]) if parts else 0)
+        blocks[BLOCK_NUMBER.sub("#", name)] += BLOCK_NUMBER.findall(name)
     merged = []
-    for (name, in_a_block), blocks in numbers.items():
-        listed = ",".join(map(str, sorted(blocks)))
-        listed = "{" + listed + "}" if blocks[1:] else listed
-        merged.append(f"trf_blocks.{listed}{name}" if in_a_block else name)
-    return some_parts(merged, most=20)
+    for name, numbers in blocks.items():
+        listed = ",".join(sorted(numbers, key=int))
+        merged.append(name.replace("#", "{" + listed + "}" if numbers[1:] else listed))
+    return some_of(merged, 20)

@@ -58,19 +58,14 @@ def replace_method(
         return why_not_stock(layer, kind, method) or why_parts_differ(layer, skips) or unless(layer)
 
     for layer in (layer for layer in model.modules() if isinstance(layer, kind)):
-        reason = why_not(layer) or _why_a_swap_must_stay(layer, kind, method)
+        reason = why_not(layer)
+        for swap in [] if reason else acting_swaps(layer):
+            is_called = swap.method in (method, *getattr(kind, method).__code__.co_names)
+            if is_called and edit_fingerprint(swap.runs):
+                reason = f"what stands in for its {swap.method} was edited"
         if not reason:
             vars(layer)[method] = MethodType(faster, layer)
         swaps_of(layer).append(Swap(speedup, reason, method, faster, runs or faster, why_not))
-
-
-def _why_a_swap_must_stay(layer: nn.Module, kind: type, method: str) -> str:
-    """The method may call another, whose faster form the reader has edited."""
-    called = (method, *getattr(kind, method).__code__.co_names)
-    for swap in acting_swaps(layer):
-        if swap.method in called and edit_fingerprint(swap.runs):
-            return f"what stands in for its {swap.method} was edited"
-    return ""
 
 
 def note_left_off(layer: nn.Module, speedup: str, reason: str) -> None:

@@ -9,10 +9,10 @@ import torch
 
 from ..building.architectures import edits_in
 from ..config import ModelConfig
-from ..edits.record import FUNCTION, Edits, some_parts
+from ..edits.record import FUNCTION, Edits
 from ..lora import is_adapter, merge_adapters
 from ..model import STOCK_WEIGHT, GPTModel, State
-from ..support.errors import UserError, quoted, warn
+from ..support.errors import UserError, quoted, some_of, warn
 from ..support.storage import atomic_write
 from ..text.chat.messages import Unusable
 from ..text.tokenizer import Tokenizer
@@ -91,7 +91,7 @@ def _is_taken(out: Path, to: str, overwrite: bool) -> bool:
 def _refuse_edited(edits: Edits, label: str, is_allowed: bool = False) -> None:
     """An edit that has only set or frozen some weights leaves a stock model behind."""
     if edited := [part for part in edits.of_the_model if part != FUNCTION]:
-        fault = f"{label} is not a stock model: it has edits in {some_parts(edited)}"
+        fault = f"{label} is not a stock model: it has edits in {some_of(edited, 8)}"
         if not is_allowed:
             raise UserError(
                 f"{fault}. Another program would run its weights without them. If they change "
@@ -104,7 +104,7 @@ def _weights_for(to: str, plain: GPTModel, model: str) -> State:
     """It refuses a model that this format cannot hold."""
     cfg, weights = plain.cfg, {name: tensor.cpu() for name, tensor in plain.weights().items()}
     if added := [n for n in weights if not (STOCK_WEIGHT.fullmatch(n) or is_adapter(n))]:
-        raise UserError(f"No other program has a place for {model}'s {some_parts(added)}.")
+        raise UserError(f"No other program has a place for {model}'s {some_of(added, 8)}.")
     if to != "peft":
         merge_adapters(weights)
     elif not cfg.lora_rank:
