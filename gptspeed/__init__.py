@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ._api import Model, Result, UserError, experiment, load, train
 
 __all__ = ["Model", "Result", "UserError", "doctor", "experiment", "load", "train"]
+_HOMES = {"UserError": ".common.support.errors", "doctor": ".common.doctor.front"}  # else _api
 
 if not INSTALLED:  # in a clone, common/ and the others lie beside this folder, not in it
     __path__.append(str(ROOT))
@@ -22,10 +23,6 @@ def __getattr__(name: str) -> Any:
     """torch loads only when it is needed, so that `gptspeed --help` answers at once."""
     if name == "__version__":
         return import_module(".common", __name__).__version__
-    if name == "UserError":
-        return import_module(".common.support.errors", __name__).UserError
-    if name == "doctor":  # unlike the rest, it needs only torch
-        return import_module(".common.doctor.front", __name__).doctor
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("._api", __name__), name)
+    return getattr(import_module(_HOMES.get(name, "._api"), __name__), name)

@@ -32,7 +32,7 @@ from .common.generate import Sampling, generate_text
 from .common.measure.evaluate import Score
 from .common.model import GPTModel
 from .common.precision import select_device
-from .common.support.errors import UserError, explain
+from .common.support.errors import UserError, explain, explained
 from .common.support.storage import cache_folder, write_text
 from .common.text.chat.messages import Unusable, messages_of
 from .common.text.chat.template import tuned_with
@@ -98,7 +98,7 @@ def experiment(
     script = import_module("gptspeed.scripts.experiment")
     with _restoring_tf32_and_explaining():
         words = as_words(_in_files(flags, text, val_text), script.experiment_parser())
-        return script.run([*words, *(f"--try={arm}" for arm in tries)])
+        return script.main([*words, *(f"--try={arm}" for arm in tries)])
 
 
 class Model(LoadedModel):
@@ -151,8 +151,9 @@ class Model(LoadedModel):
                 "The last role must be user."
             )
         drawing = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+        habits = {"template": template, "system": system, "thinking": thinking}
         with self._running():
-            chat = _conversation(self, max_new_tokens, template, system, thinking, **drawing)
+            chat = _conversation(self, max_new_tokens, **habits, **drawing)
             return "".join(chat.answer(list(turns)))
 
     def answer(self, prompts: Iterable, max_new_tokens: int = 256, **settings: Any) -> list[str]:
@@ -176,18 +177,12 @@ class Model(LoadedModel):
     def judge(
         self, instructions: Location | Iterable, max_new_tokens: int = 256, **flags: Any
     ) -> dict:
-        """Answer the records, and score the answers as evaluate.py does. Of its flags, this also
-        takes `answers`, `generate` and `thinking`. The result has the texts under "answers"."""
-        out, generate, thinking = (flags.pop(k, None) for k in ("answers", "generate", "thinking"))
+        """Answer the records, and score that as evaluate.py does. The texts are under "answers"."""
         with self._running():
             args = _parsed(flags, ("encoding", *_RECORD_FLAGS), instructions=instructions)
-            chat = _conversation(self, max_new_tokens, None, args.system, thinking)
-            out = None if out is None else _location("answers", out)
-            exam = Exam(DataRequest.from_flags(args), chat, generate, out)
-            result = exam.sit(chat)
-            if exam.file:
-                exam.file.finish()
-            return result | {"answers": exam.given[0]}
+            chat = _conversation(self, max_new_tokens, system=args.system)
+            exam = Exam(DataRequest.from_flags(args), chat, generate=False, out=None)
+            return exam.sit(chat) | {"answers": exam.given[0]}
 
     def evaluate(
         self,
@@ -250,20 +245,14 @@ def load(
         return Model(*open_model(name, chosen, where, *options), chosen, where, name)
 
 
-def _conversation(
-    model: Model,
-    max_new_tokens: int,
-    template: str | None = None,
-    system: str | None = None,
-    thinking: bool | None = None,
-    **drawing: Any,
-) -> Conversation:
+def _conversation(model: Model, max_new_tokens: int, **settings: Any) -> Conversation:
+    template, system, thinking = (settings.pop(n, None) for n in ("template", "system", "thinking"))
     if template not in (None, *TEMPLATES):
         raise UserError(f"template must be one of {', '.join(TEMPLATES)}, not {template!r}.")
     if not isinstance(system, str | None) or not isinstance(thinking, bool | None):
         raise UserError("system must be a str, and thinking True or False.")
     count = _checked("max_new_tokens", max_new_tokens, whole(0))
-    return Conversation(model, count, _sampling(**drawing), template, system, thinking)
+    return Conversation(model, count, _sampling(**settings), template, system, thinking)
 
 
 def _parsed(flags: dict, allowed: tuple, text: Text | None = None, **more: Any) -> Namespace:
@@ -302,10 +291,8 @@ def _as_one_text(text: Text) -> str:
 
 def _as_json_lines(items: list) -> str:
     records = ({"messages": item} if isinstance(item, list) else item for item in items)
-    try:
+    with explained("A record is not JSON", "Give texts, numbers and lists.", TypeError, ValueError):
         return "".join(f"{json.dumps(record)}\n" for record in records)
-    except (TypeError, ValueError) as error:
-        raise UserError(f"A record holds what is not text or JSON: {error}.") from None
 
 
 def _cached(text: str, suffix: str) -> Path:

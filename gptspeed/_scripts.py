@@ -2,7 +2,6 @@
 
 import builtins
 import sys
-from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -32,9 +31,7 @@ class _Loader(SourceFileLoader):
 
 
 class Finder:
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         parts = name.split(".")
         if len(parts) < 3 or parts[0] != "gptspeed" or parts[1] not in FOLDERS[1:]:
             return None

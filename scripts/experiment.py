@@ -31,8 +31,8 @@ def experiment_parser() -> Parser:
     return parser
 
 
-def run(words: list[str]) -> dict:
-    words = list(words)
+def main(words: list[str] | None = None) -> dict:
+    words = list(sys.argv[1:] if words is None else words)
     while "--try" in words[:-1]:  # or argparse would take "--no-compile" for a flag of ours
         place = words.index("--try")
         words[place : place + 2] = [f"--try={words[place + 1]}"]
@@ -84,10 +84,6 @@ def _checked(flags: Flags) -> Flags:
         raise UserError(f"--edit {flags['edit']}: no such file. Give one with an edit(model).")
     options_from(flags, build_parser("train"), "train")  # it refuses flags that conflict
     return flags
-
-
-def main() -> None:
-    run(sys.argv[1:])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Answer many prompts, each on its own, and keep the answers in a file that a job can resume."""
 
 import codecs
-import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,6 +12,7 @@ from tqdm import tqdm
 
 from ..building.architectures import edits_in
 from ..distributed import World
+from ..edits.fingerprints import digest
 from ..formats.weights import checksum_of
 from ..kernels.batched_decoding import READ_AHEAD, generate_many, shared_opening, why_not_batched
 from ..measure.tasks import Example, likeliest_endings
@@ -27,6 +27,7 @@ from .conversation import Conversation, note
 Question = Messages | Unusable  # a conversation that ends in the user's turn, or why there is none
 Labels = Sequence[str]  # if there are any, each answer is the likeliest of these
 LINE_START = b'{"fingerprint": "'
+LINE_BREAKS = {n: f"\\u{n:04x}" for n in (0x85, 0x2028, 0x2029)}  # some readers end a line at these
 
 
 def answer_all(chat: Conversation, asked: Iterable[Question], labels: Labels) -> Iterator[dict]:
@@ -109,9 +110,7 @@ class AnswersFile:
         answers = answer_all(chat, (question for question, _ in rest), labels)
         with self.path.open("ab") as file:
             for (_, start), answer in zip(starts, answers, strict=True):
-                text = json.dumps(start | answer, ensure_ascii=False)
-                for separator in "\x85\u2028\u2029":  # some readers end a line at these too
-                    text = text.replace(separator, json.dumps(separator)[1:-1])
+                text = json.dumps(start | answer, ensure_ascii=False).translate(LINE_BREAKS)
                 file.write(text.encode(errors="backslashreplace") + b"\n")
                 file.flush()
                 yield start | answer
@@ -148,13 +147,16 @@ def _job_fingerprint(chat: Conversation, labels: Labels) -> str:
     model, layout = chat.model.module, chat.template.prompt([{"role": "user", "content": "?"}])
     weights = checksum_of({name: tensor.cpu() for name, tensor in model.weights().items()})
     settings = labels or (chat.max_new_tokens, chat.sampling, chat.model.precision.name)
-    return ascii((weights, edits_in(model).of_the_model, layout, settings))
+    return digest((weights, edits_in(model).of_the_model, layout, settings))
 
 
 def _line_start(job: str, question: Question, facts: dict) -> dict:
-    digest = hashlib.sha256(ascii((job, question, facts.get("expected"))).encode())
     prompt = "" if isinstance(question, Unusable) else question[-1]["content"]
-    return {"fingerprint": digest.hexdigest()[:16], **facts, "prompt": prompt}
+    return {
+        "fingerprint": digest((job, question, facts.get("expected"))),
+        **facts,
+        "prompt": prompt,
+    }
 
 
 def with_progress(lines: Iterable[dict], total: int) -> Iterator[dict]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ..flags.arguments import fraction, non_negative, whole
 from ..generate import Sampling, generate_answer
-from ..support.errors import UserError, printable
+from ..support.errors import UserError, explained, printable
 from ..text.chat.messages import Messages, Unusable
 from ..text.chat.template import Template, tuned_with, with_template
 from .inference import LoadedModel
@@ -87,14 +87,11 @@ def chosen_sampling(args: Namespace, own: dict) -> Sampling:
     """With no --temperature it is greedy, unless the model's `own` settings say to draw."""
     if args.temperature is not None or own.get("do_sample") is not True:
         return Sampling(args.temperature or 0.0, args.top_k, args.top_p or 1.0, args.seed)
-    try:
+    faults = ArgumentTypeError, ValueError
+    with explained("generation_config.json is faulty", "Give --temperature.", *faults):
         temperature = non_negative(str(own.get("temperature", 1.0)))
         top_k = args.top_k or whole(0)(str(own.get("top_k", 50) or 0))  # transformers' default
         top_p = args.top_p or fraction(str(own.get("top_p") or 1.0))
-    except (ArgumentTypeError, ValueError) as error:
-        raise UserError(
-            f"generation_config.json is faulty ({error}). Give --temperature."
-        ) from None
     note(
         f"drawing with temperature {temperature:g}, top-k {top_k or 'off'} and top-p {top_p:g}, as "
         "the model's generation_config.json asks. --temperature 0 takes the likeliest tokens."

@@ -5,7 +5,6 @@ here. So has a lesson file that has lost a name, and it finds that through its `
 """
 
 import sys
-from collections.abc import Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -39,9 +38,7 @@ MOVED = {name: f"{now}.{name}" for now, names in _NOW_IN.items() for name in nam
 class OldPaths:
     """An importer for which an old path gives the very module that has taken its place."""
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         is_ours = name.startswith(f"{LIBRARY}.") and name.removeprefix(f"{LIBRARY}.") in MOVED
         return ModuleSpec(name, self) if is_ours else None  # type: ignore[arg-type]
 

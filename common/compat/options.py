@@ -20,22 +20,20 @@ def parse_options(script: str, argv: Sequence[str] | None = None) -> Namespace:
     options = parser.parse_options(script, argv)
     recorded = recorded_flags(options.out) if options.resume and options.out else {}
     precision = options.precision or recorded.get("precision", "auto")
-    return Namespace(**vars(options) | {"precision": precision, "keywords": False})
+    return Namespace(**vars(options) | {"precision": precision})
 
 
 def as_options(args: Namespace | Options) -> Options:
     known = {f.name for f in fields(Options)}
-    given = {name: value for name, value in vars(args).items() if name in known}
-    given["from_python"] = given.get("from_python") or getattr(args, "keywords", False)
-    return Options(**given)
+    return Options(**{name: value for name, value in vars(args).items() if name in known})
 
 
 class Plan(values.Plan):
     args: Namespace
     cfg: RunConfig
     options: Options
+    notes: tuple
     __setattr__ = object.__setattr__  # not frozen
-    saved = property(lambda self: self.start.saved)
     compile_reason = property(lambda self: dict(self.notes)["Compile"])
 
 

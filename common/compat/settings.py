@@ -13,7 +13,6 @@ from ..planning.defaults import MAX_DEFAULT_EPOCHS, check_context
 from ..planning.memory import CPU_MICRO_BATCH_TOKENS, MemoryModel, divisors
 from ..planning.speedups import reuses_memory
 from ..planning.timing import Machine
-from ..planning.values import Start
 from ..precision import Precision
 from ..support.allocator import reuse_freed_memory
 from ..support.errors import UserError
@@ -105,10 +104,9 @@ class Plan(second_release.Plan):
         saved: Any,
         compile_reason: str,
     ) -> None:
-        start = Start(tokenizer, weights and cfg.model, weights, saved)
-        notes = (("Compile", compile_reason),)
-        super().__init__(as_options(args), start, cfg, precision, world, folder, data, None, notes)
-        self.args = args
+        made = as_options(args), cfg, precision, world, folder, data
+        super().__init__(*made, tokenizer=tokenizer, weights=weights, saved=saved)
+        self.args, self.notes = args, (("Compile", compile_reason),)
 
 
 def plan_run(args: Namespace, precision: Precision, world: World) -> second_release.Plan:

@@ -7,7 +7,7 @@ from argparse import ArgumentParser
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..support.errors import UserError
+from ..support.errors import UserError, explained
 from .arguments import path
 
 EARLIER_MODERN_RECIPE = {"share-spelling": False, "average-weights": False, "soften": 1}
@@ -29,14 +29,10 @@ def read_config(name: str, parser: ArgumentParser) -> list[str]:
             raise UserError(f"--config {name}: no such file. Give one, or {' or '.join(shipped)}.")
         file = shipped[stem]
     raw = file.read_bytes()
-    try:
-        utf16 = raw[:2] in (b"\xff\xfe", b"\xfe\xff")  # as PowerShell writes files
+    utf16 = raw[:2] in (b"\xff\xfe", b"\xfe\xff")  # as PowerShell writes files
+    remedy = 'Write lines like preset = "tiny", in UTF-8, and put a Windows path in single quotes.'
+    with explained(f"{name} is not valid TOML", remedy, ValueError):
         values = tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig"))
-    except ValueError as error:
-        raise UserError(
-            f'{name} is not valid TOML ({error}). Write lines like preset = "tiny", '
-            "in UTF-8, and put a Windows path in single quotes."
-        ) from None
     try:
         if "config" in values:
             raise UserError("one file cannot name another. Copy its lines in.")

@@ -55,13 +55,13 @@ def choose_settings(
     """
     name, preset = options.recipe or "tuned", options.preset
     recipe, train_tokens = RECIPES[name], len(dataset.train)
-    if not preset and not start.model and not budget:
+    if not preset and not start.loaded and not budget:
         preset = "tiny" if request.instructions else default_preset(train_tokens, machine, world)
     options, base = replace(options, preset=preset), PRESETS[preset] if preset else FINE_TUNING
-    model, context = choose_shape(options, start.model, start.tokenizer.vocab_size, budget)
+    model, context = choose_shape(options, start.loaded, start.tokenizer.vocab_size, budget)
     windows = dataset.sequences(context)
     optimizer = options.optimizer or ("muon" if budget else "adamw")
-    lr = default_lr(name, preset, optimizer, None if start.model else model.emb_dim)
+    lr = default_lr(name, preset, optimizer, None if start.loaded else model.emb_dim)
     lr = options.lr or (LORA_LR if model.lora_rank else lr)
     # Dropout keeps a short text from being learnt by heart. But open models never met any.
     on_a_text = options.init_from and not request.instructions and not model.lora_rank

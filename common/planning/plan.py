@@ -31,6 +31,8 @@ from .timing import CPU_FLOPS_PER_SECOND, Machine
 from .values import Plan, Start
 
 DEMO = "demo"  # as --data
+# What compiling one block takes, and the share of a step that it saves: see docs/performance.md.
+COMPILE_SECONDS, COMPILE_SAVES = 15, 0.14
 ON_DRIVE = (
     "Google Drive keeps each replaced checkpoint in its trash, where it counts against your "
     "quota. Empty the trash now and then, or train on Colab's own disk and copy the folder"
@@ -49,7 +51,7 @@ def plan_run(options: Options, precision: Precision, world: World) -> Plan:
                 options = replace(options, lora=None)  # its adapters may have needed a higher one
             options = resume.inherit(options, saved.cfg, asked, world.size)
             with world.fail_together(patient=True):
-                resumed = resumed_start(options, saved, from_previous=bool(warning))
+                resumed = replace(resumed_start(options, saved), from_previous=bool(warning))
         elif folder and options.resume:
             options, warning = resume.start_again(options, folder, saved)
         options = _with_absolute_paths(options)
@@ -110,12 +112,11 @@ def design_run(
     speedups.requested_speedups(options, precision)
     given_batch(options, options.context_length, machine.ranks)
 
+    is_modern = options.recipe == "modern" and not saved  # a resumed run has its settings already
     with world.fail_together(patient=True):
         request, about_the_text = _data_request(options, resumed)
-        text_bytes = training_bytes(request) if options.recipe == "modern" and not saved else None
-    budget = None
-    if text_bytes is not None:
-        budget = modern.choose_budget(options, text_bytes, machine, world)
+        text_bytes = training_bytes(request) if is_modern else 0
+    budget = modern.choose_budget(options, text_bytes, machine, world) if is_modern else None
     vocab_size = modern.vocab_to_learn(options, budget)
     with world.fail_together(patient=True):
         start = resumed or choose_start(options, request, vocab_size)
@@ -139,51 +140,51 @@ def design_run(
     elif saved:
         resume.check_not_past(options, cfg.steps, saved.step)
 
-    timed = {}
-    if options.loop.optimised and machine.device is not None:
+    timed, device, done = {}, machine.device, saved.step if saved else 0
+    if options.loop.optimised and device is not None:
         timed = speedups.kernel_timings(precision, world, saved.timed if saved else {})
-    compiles, estimate = _should_compile(options, cfg, saved.step if saved else 0, machine, world)
-    on = speedups.acting_speedups(
-        options, cfg.model, precision, machine.device, compiles, timed.get("gains")
-    )
+    compiles, about_compiling = _should_compile(options, cfg, done, machine, world)
+    on = speedups.acting_speedups(options, cfg.model, precision, device, compiles, timed)
     on = replace(on, fused_attention=all(world.gather(on.fused_attention)))
-    about_compiling = speedups.compile_line(on.compile, options.compile)
-    if machine.device is not None:
-        on, about_compiling = speedups.settle_compile(on, options.compile, precision, world)
+    if device is not None:
+        on, outcome = speedups.settle_compile(on, options.compile, precision, world)
+        about_compiling = about_compiling if on.compile == compiles else outcome
     shape = cfg.model, dataset.lengths(cfg.context_length)[1], cfg.batch_size
     memory = MemoryModel(options, *shape, cfg.optimizer == "muon", machine)
     size, on, estimated_bytes, about_memory = memory.fit(on)
     cfg = replace(cfg, speedups=on, micro_batch_size=size)
 
-    chose_the_size = not (options.preset or start.model or options.emb_dim)
+    chose_the_size = not (options.preset or start.loaded or options.emb_dim)
     is_largest = budget and chose_the_size and budget.size[1:] == modern.SIZES[-1][1:]
     notes = (
-        ("Compile", estimate if estimate and compiles == on.compile else about_compiling),
+        ("Compile", about_compiling),
         ("Warning", about_the_text),
         ("Note", modern.LARGEST_NOTE if is_largest else ""),
         ("Warning", about_memory),
         *_remarks(options, cfg),
     )
     folder, data = RunFolder(Path("runs"), world), training_data(dataset, cfg, world)
-    estimates = timed, estimated_bytes, steps_are_a_guess
-    return Plan(options, start, cfg, precision, world, folder, data, None, notes, *estimates)
+    figures = timed, estimated_bytes, steps_are_a_guess
+    return Plan(options, cfg, precision, world, folder, data, None, notes, *figures, **vars(start))
 
 
 def _should_compile(
     options: Options, cfg: RunConfig, steps_done: int, machine: Machine, world: World
 ) -> tuple[bool, str]:
-    """The default, and the estimate that it rests on, if there is one."""
+    """Whether compiling should save more time than it takes, and the report's line about that."""
     can_compile = all(world.gather(speedups.may_compile(machine.precision)))
     if options.compile is not None or not can_compile:
-        return False, ""
+        return bool(options.compile), speedups.compile_line(bool(options.compile), options.compile)
     if cfg.instructions:
         return False, "off: records differ in length, and each length would be compiled anew"
     model = replace(cfg.model, context_length=cfg.context_length)
     if not (rate := machine.flops_per_second(model, world)):
         return False, "off: this device's speed is not known (--compile forces it)"
     tokens = (cfg.steps - steps_done) * cfg.tokens_per_step
-    seconds = tokens * flops_per_token(model, cfg.context_length) / rate
-    return speedups.compile_pays(seconds)
+    saves = COMPILE_SAVES * tokens * flops_per_token(model, cfg.context_length) / rate
+    estimate = f"it should take about {COMPILE_SECONDS} s and save about {saves:,.0f} s"
+    pays = saves > COMPILE_SECONDS
+    return pays, f"on: {estimate}" if pays else f"off: {estimate} (--compile forces it)"
 
 
 def _data_request(options: Options, resumed: Start | None) -> tuple[DataRequest, str]:
@@ -209,8 +210,8 @@ def _check_shape(
 ) -> int:
     """Refuse a hopeless size before the text is read. Returns the least that the context can be:
     if the preset is still open, a text too short for a longer context will get `tiny`."""
-    model, context = choose_shape(options, start.model, start.tokenizer.vocab_size, budget)
-    if not start.model and (options.preset or (machine.is_cpu and not budget)):
+    model, context = choose_shape(options, start.loaded, start.tokenizer.vocab_size, budget)
+    if not start.loaded and (options.preset or (machine.is_cpu and not budget)):
         model = replace(model, drop_rate=options.dropout or 0.0)
         batch = given_batch(options, context, machine.ranks) or machine.ranks
         muon = options.optimizer == "muon" if options.optimizer else bool(budget)

@@ -15,8 +15,6 @@ from ..support.allocator import has_glibc, return_freed_memory, reuse_freed_memo
 from ..support.errors import UserError, first_line
 
 COMPILE_FROM_FLOPS = 1e17  # a long run: on an H100, several minutes
-# What compiling one block takes, and the share of a step that it saves: see docs/performance.md.
-COMPILE_SECONDS, COMPILE_SAVES = 15, 0.14
 ONLY_AS_KERNELS = ("onednn", "fast_dropout", "share_prefix")
 
 
@@ -84,40 +82,30 @@ def acting_speedups(
     precision: Precision,
     device: torch.device | None,
     compiles: bool = False,
-    gains: dict | None = None,
+    timed: dict | None = None,
 ) -> Speedups:
     """The defaults and the flags, less those that would have nothing to act on in this run."""
-    on = replace(default_speedups(precision, gains=gains or {}), compile=compiles)
+    on = replace(default_speedups(precision, 0, (timed or {}).get("gains", {})), compile=compiles)
     if options.tuned_kernels is False:
         on = replace(on, **dict.fromkeys(ONLY_AS_KERNELS, False))
     on = replace(on, **requested_speedups(options, precision))
-    head_dim, dropout = model.head_size, model.drop_rate if model.arch == "gpt2" else 0.0
-    fused = on.fused_attention and fuses_attention(precision, device, head_dim, dropout)
+    dropout, records = model.drop_rate if model.arch == "gpt2" else 0.0, options.instructions
+    fused = on.fused_attention and fuses_attention(precision, device, model.head_size, dropout)
     recomputed_anyway = on.compile or on.activation_checkpointing
-    # Recomputing a layer reads the random generator's state, which a CUDA graph cannot record.
-    can_record = not (
-        options.loop.distributed
-        or on.activation_checkpointing
-        or on.recompute_gelu
-        or (options.instructions and not model.lora_rank)  # each shape would keep all gradients
-        or (options.instructions and on.share_prefix)  # it reads the tokens in each pass
-    )
-    is_whole = not options.loop.sharded  # 03 gathers each block once a pass, in its own dtype
-    return replace(
-        on,
-        fused_attention=fused,
-        reuse_memory=reuses_memory(options, precision),
-        cuda_graphs=on.cuda_graphs and can_record,
-        fast_dropout=on.fast_dropout and model.drop_rate > 0,
-        recompute_gelu=on.recompute_gelu
-        and model.arch == "gpt2"
-        and not (recomputed_anyway or model.lora_rank),
-        cast_frozen=on.cast_frozen and bool(model.lora_rank) and is_whole,
-        share_prefix=on.share_prefix
-        and bool(options.instructions)
-        and is_whole
-        and not (recomputed_anyway or model.drop_rate),
-    )
+    is_sharded = options.loop.sharded  # 03 gathers each block once a pass, in its own dtype
+    cannot_act = {
+        "fused_attention": not fused,
+        "fast_dropout": not model.drop_rate,
+        "recompute_gelu": model.arch != "gpt2" or recomputed_anyway or model.lora_rank,
+        "cast_frozen": not model.lora_rank or is_sharded,
+        "share_prefix": not records or is_sharded or recomputed_anyway or model.drop_rate,
+        "cuda_graphs": options.loop.distributed
+        or (on.activation_checkpointing or on.recompute_gelu)  # recomputing reads the RNG's state
+        or (records and not model.lora_rank)  # each shape would keep all gradients
+        or (records and on.share_prefix),  # it reads the tokens in each pass
+    }
+    left_off = {name: False for name, applies in cannot_act.items() if applies}
+    return replace(on, reuse_memory=reuses_memory(options, precision), **left_off)
 
 
 def kernel_timings(precision: Precision, world: World, earlier: dict) -> dict:
@@ -133,15 +121,6 @@ def may_compile(precision: Precision) -> bool:
     """torch accepts cards from capability 7.0. Triton promises only 8.0, so a trial decides."""
     hardware = precision.hardware
     return hardware.is_gpu and (hardware.capability or (7, 0)) >= (7, 0) and not precision.emulated
-
-
-def compile_pays(run_seconds: float) -> tuple[bool, str]:
-    """Whether compiling should save more time than it takes, and the report's line about that."""
-    saves, costs = COMPILE_SAVES * run_seconds, COMPILE_SECONDS
-    estimate = f"it should take about {costs} s and save about {saves:,.0f} s"
-    if saves > costs:
-        return True, f"on: {estimate}"
-    return False, f"off: {estimate} (--compile forces it)"
 
 
 def requested_speedups(args: Options, precision: Precision) -> dict[str, bool]:

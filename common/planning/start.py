@@ -32,10 +32,9 @@ def choose_start(options: Options, request: DataRequest, vocab_size: int | None)
     if options.init_from:
         start = _from_a_stored_model(options.init_from, options)
     else:
-        edit = load_edit(options.edit)  # first, as a mistake in it shows sooner
-        if vocab_size:
-            return Start(learn_tokenizer(request, vocab_size), edit=edit)
-        start = Start(load_tokenizer(options.tokenizer or "gpt2"), edit=edit)
+        edit, name = load_edit(options.edit), options.tokenizer or "gpt2"  # its faults show first
+        tokenizer = learn_tokenizer(request, vocab_size) if vocab_size else load_tokenizer(name)
+        start = Start(tokenizer=tokenizer, edit=edit)
     if not request.instructions:
         return start
     tokenizer = with_template(start.tokenizer, options.template, options.system)
@@ -44,12 +43,11 @@ def choose_start(options: Options, request: DataRequest, vocab_size: int | None)
 
 def _from_a_stored_model(name: str, options: Options) -> Start:
     stored = load_pretrained(name, options.n_heads, options.tokenizer)
+    start = Start(tokenizer=stored.tokenizer, weights=stored.weights, recorded_edits=stored.edits)
     if options.lora and stored.base_record and not options.edit:  # go on with the same adapters
         cfg = widen_adapters(stored.cfg, stored.weights, options.lora, options.seed or 0)
-        its_base = stored.base_record | {"asked_rank": options.lora}
-        return Start(stored.tokenizer, cfg, stored.weights, None, stored.edits, base=its_base)
-    stored = merged(stored)
-    cfg, base = stored.cfg, None
+        return replace(start, loaded=cfg, base=stored.base_record | {"asked_rank": options.lora})
+    cfg, base = merged(stored).cfg, None  # it changes the weights in place
     if options.allow_missing_edits:
         edit = edit_for_weights(cfg, stored.weights, stored.edits, options.edit, name, False, True)
     else:  # a missing edit is only warned of, if the weights fit without it
@@ -61,8 +59,7 @@ def _from_a_stored_model(name: str, options: Options) -> Start:
     if options.lora and not edit:
         tokenizer = options.tokenizer and stored.tokenizer.name
         base = {"name": name, "tokenizer": tokenizer, "sha256": checksum_of(stored.weights)}
-    cfg = replace(cfg, lora_rank=options.lora or 0)
-    return Start(stored.tokenizer, cfg, stored.weights, None, stored.edits, edit, base=base)
+    return replace(start, loaded=replace(cfg, lora_rank=options.lora or 0), edit=edit, base=base)
 
 
 def ready_for(records: InstructionSet, start: Start) -> Start:
@@ -87,7 +84,7 @@ def _is_its_edit(edit: Edit, recorded: Edits, model: str, given: object) -> bool
     return not (copies and isinstance(given, Path)) or file_fingerprint(given) in copies
 
 
-def resumed_start(options: Options, saved: Checkpoint, from_previous: bool) -> Start:
+def resumed_start(options: Options, saved: Checkpoint) -> Start:
     own, given = saved.tokenizer, options.tokenizer
     if given and given != own.name and load_tokenizer(given).fingerprint != own.fingerprint:
         raise UserError(
@@ -97,14 +94,14 @@ def resumed_start(options: Options, saved: Checkpoint, from_previous: bool) -> S
     stored, label = (saved.cfg.model, saved.weights, saved.edits), str(options.out)
     edit = edit_for_weights(*stored, options.edit, label, True, options.allow_missing_edits)
     add_base_weights(saved, Path(str(options.out)).expanduser())
-    start = Start(own, saved.cfg.model, saved.weights, saved, saved.edits, edit, from_previous)
-    return replace(start, base=saved.base)
+    start = Start(tokenizer=own, loaded=saved.cfg.model, weights=saved.weights, saved=saved)
+    return replace(start, recorded_edits=saved.edits, edit=edit, base=saved.base)
 
 
 def protect_base_models(plan: Plan) -> None:
     """Refuse a run that would replace a LoRA run's base model, or whose own base will not last."""
-    out, options, base = plan.folder.path, plan.options, plan.start.base
-    step = plan.start.saved.step if plan.start.saved else 0
+    out, options, base = plan.folder.path, plan.options, plan.base
+    step = plan.saved.step if plan.saved else 0
     changed = [out / name for name in bases.CHECKPOINTS]
     later = (file for file in out.glob("step-*.pt") if file.stem[5:].isdecimal())
     changed += [file for file in later if int(file.stem[5:]) > step]
@@ -132,8 +129,8 @@ def record_edits(plan: Plan, model: GPTModel) -> tuple[Edits, list[str]]:
             "This script does not apply --edit. Build its model as today's 01 does, with "
             "initial_model(cfg, plan.weights, plan.edit)."
         )
-    warnings, before = [], plan.start.recorded_edits
-    if before and plan.start.saved:
+    warnings, before = [], plan.recorded_edits
+    if before and plan.saved:
         how = str(plan.folder.path), True, plan.options.allow_missing_edits
         warnings.append(record.compare_edits(before.of_the_model, edits.of_the_model, *how))
         added = edits.training.keys() - before.training.keys()

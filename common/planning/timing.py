@@ -1,7 +1,6 @@
 """The machine to plan for, and how fast it is: by a short timing, or else by assumption."""
 
 import copy
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -17,9 +16,9 @@ from ..measure.cards import described_peak
 from ..measure.flops import flops_per_token
 from ..measure.kernel_timing import remembered
 from ..measure.memory import total_bytes
-from ..measure.timing import now
+from ..measure.timing import timed
 from ..precision import Precision
-from ..support.errors import UserError, first_line, is_out_of_memory
+from ..support.errors import UserError, first_line, is_out_of_memory, warn
 from .speedups import default_speedups
 
 ASSUMED_MFU = (0.2, 0.45)  # for a device that is only described, or whose timing failed
@@ -82,15 +81,10 @@ def trial_pass(forward: Callable, inputs: Tensor, targets: Tensor, precision: Pr
 
 def seconds_per_call(work: Callable[[], object], seconds: float, world: World) -> float:
     """Repeat `work` for about so many seconds. All ranks make the same calls, and agree."""
-
-    def mean_of(count: int) -> float:
-        start = now(world.device)
-        for _ in range(count):
-            work()
-        return max(world.gather(now(world.device) - start)) / count
-
-    once = mean_of(1)
-    return mean_of(int(seconds / once)) if 0 < once < seconds else once
+    mean = max(world.gather(timed(work, world.device)))
+    if 0 < mean < seconds:
+        mean = max(world.gather(timed(work, world.device, int(seconds / mean))))
+    return mean
 
 
 def seconds_per_update(optimizer: torch.optim.Optimizer, world: World) -> float:
@@ -127,14 +121,11 @@ def _time_a_shape(cfg: ModelConfig, precision: Precision, device: torch.device) 
         while seconds < 0.1 and (best is None or sequences * cfg.context_length <= BUSY_TOKENS):
             tokens = torch.randint(cfg.vocab_size, (sequences, cfg.context_length)).to(device)
             work = partial(trial_pass, model, tokens, tokens, precision)
-            seconds = min(seconds_per_call(work, 0, World(device)) for _ in range(3))
+            seconds = min(timed(work, device) for _ in range(3))
             best = tokens.numel() * flops_per_token(cfg, cfg.context_length) / seconds
             sequences *= 4
     except RuntimeError as error:
         if best is None or not is_out_of_memory(error):
-            print(
-                f"Warning: a short timing of {precision.hardware.name} failed "
-                f"({first_line(error)}), so the defaults rest on an assumed speed.",
-                file=sys.stderr,
-            )
+            failure = f"a short timing of {precision.hardware.name} failed ({first_line(error)})"
+            warn(f"{failure}, so the defaults rest on an assumed speed.")
     return best

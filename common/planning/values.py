@@ -15,15 +15,13 @@ from ..model import State
 from ..precision import Precision
 from ..text.tokenizer import Tokenizer
 
-Rows = tuple[tuple[str, str], ...]  # of the report: a label and a text each
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Start:
     """Where the weights come from: they are fresh, a stored model's, or a checkpoint's."""
 
     tokenizer: Tokenizer
-    model: ModelConfig | None = None  # None if they are fresh
+    loaded: ModelConfig | None = None  # the model that they belong to, unless they are fresh
     weights: State | None = None
     saved: Checkpoint | None = None  # of the run that is being resumed
     recorded_edits: Edits | None = None  # that the weights were trained with, if that is known
@@ -40,30 +38,17 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Start):
     """A run that is ready to start."""
 
     options: Options
-    start: Start
     cfg: RunConfig
     precision: Precision
     world: World
     folder: RunFolder
     data: TrainingData
     task: Task | None = None
-    notes: Rows = ()
+    notes: tuple[tuple[str, str], ...] = ()  # rows of the report: a label and a text each
     timed: dict = field(default_factory=dict)  # the gains by which kernels were chosen, and where
     estimated_bytes: int = 0
     steps_are_a_guess: bool = False  # under --minutes, until the warm-up has timed the model
-
-    @property
-    def tokenizer(self) -> Tokenizer:
-        return self.start.tokenizer
-
-    @property
-    def weights(self) -> State | None:
-        return self.start.weights
-
-    @property
-    def edit(self) -> Edit | None:
-        return self.start.edit

@@ -57,14 +57,12 @@ class Health:
         self.is_broken = not math.isfinite(loss)
         if self.is_broken:
             return "the model's output is not finite"
+        sign = "the loss on fixed passages of the text"
         self.lowest_on_passages = lowest = min(self.lowest_on_passages, loss)
         if loss > self.untrained + WORSE_THAN_UNTRAINED:
-            untrained = f"an untrained model's is {self.untrained:.3g}"
-            return f"the loss on fixed passages of the text is {loss:.3g}, and {untrained}"
+            return f"{sign} is {loss:.3g}, and an untrained model's is {self.untrained:.3g}"
         if loss > lowest + COLLAPSE:
-            return (
-                f"the loss on fixed passages of the text has risen from {lowest:.3g} to {loss:.3g}"
-            )
+            return f"{sign} has risen from {lowest:.3g} to {loss:.3g}"
         return ""
 
     def verdict(self, evaluations: list[dict]) -> str:

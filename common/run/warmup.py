@@ -37,8 +37,7 @@ def warm_up(run: Run, forward: Callable[[Tensor, Tensor], Tensor]) -> RunConfig:
         inputs, targets = plan.data.micro_batches(1)[0]
         with uncompiled(plan):
             run.audit = audit_step(run.model, inputs[:1], targets[:1], plan.precision)
-        warnings = [*run.warnings, run.checkpoints.warning]
-        run.progress.say(opening_report(plan, run.model, run.audit, run.edits, warnings) + "\n")
+        run.progress.say(opening_report(plan, run.model, run.audit, run.edits, run.warnings) + "\n")
         cfg = _settings_that_work(run, forward)
         cfg = _with_timed_steps(run, forward, cfg) if plan.steps_are_a_guess else cfg
     return run.record(cfg)
