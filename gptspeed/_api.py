@@ -1,7 +1,6 @@
 """What `import gptspeed` offers."""
 
 import gc
-import hashlib
 import json
 import os
 import threading
@@ -33,7 +32,7 @@ from .common.measure.evaluate import Score
 from .common.model import GPTModel
 from .common.precision import select_device
 from .common.support.errors import UserError, explain, explained
-from .common.support.storage import cache_folder, write_text
+from .common.support.storage import cache_folder, checksum, write_text
 from .common.text.chat.messages import Unusable, messages_of
 from .common.text.chat.template import tuned_with
 from .common.text.request import DataRequest
@@ -296,9 +295,9 @@ def _as_json_lines(items: list) -> str:
 
 
 def _cached(text: str, suffix: str) -> Path:
-    content = text.encode(errors="replace")
-    file = cache_folder("texts-v1") / f"{hashlib.sha256(content).hexdigest()[:16]}{suffix}"
-    write_text(file, content.decode())
+    text = text.encode(errors="replace").decode()
+    file = cache_folder("texts-v1") / f"{checksum(text)[:16]}{suffix}"
+    write_text(file, text)
     return file
 
 

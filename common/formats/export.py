@@ -57,7 +57,7 @@ def export(
             _refuse_edited(stored.edits, model)
         opened = as_trained(stored, edit, model, allow_missing_edits), stored.tokenizer
     plain, tokenizer = opened
-    base, rows = vars(plain)["_base"]
+    base, rows = vars(plain).get("_base", (None, {}))  # a user may have built the model
     refuse_own_source(out, replaced, [base])
     _refuse_edited(edits_in(plain), model, allow_missing_edits)
     cfg, weights = plain.cfg, _weights_for(to, plain, model)

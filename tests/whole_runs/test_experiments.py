@@ -312,6 +312,15 @@ def test_python_takes_a_function_and_a_text_and_exports_and_scores_tasks(flags):
         assert model.evaluate("task.jsonl", task="lambada")["examples"] == 2
 
 
+def test_a_model_that_was_built_and_not_loaded_exports():
+    loaded = gptspeed.load(gptspeed.train(dry_run=True, **KEYWORDS).folder, device="cpu")
+    module = type(loaded.module)(loaded.module.cfg)
+    gptspeed.Model(module, loaded.tokenizer, loaded.precision, loaded.device).export(
+        "book", "a.pth"
+    )
+    assert torch.equal(torch.load("a.pth")["tok_emb.weight"], module.tok_emb.weight)
+
+
 def test_mistakes_in_python_raise_user_error():
     model = gptspeed.load(gptspeed.train(dry_run=True, **KEYWORDS).folder, device="cpu")
     for mistake in (
