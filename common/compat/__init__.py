@@ -10,28 +10,57 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 LIBRARY = __name__.removesuffix(".compat")  # common, or gptspeed.common
-_NOW_IN = {  # today's folder: those of its modules that release 0.1 had at the top of common/
-    "support": "errors storage",
-    "text": "download tokenizer",
-    "formats": "book_format checkpoint export hf_format metrics runfolder weights",
-    "measure": "audit cards evaluate flops probe profiling timing",
-    "planning": "speedups",
-    "display": "plot progress report",
-    "run": "runlog signals summary",
-    "commands": "diagnosis inference",
-    "compat": "arguments layers memory options settings",
+_NOW_IN = {  # today's folder: {the folder that they were in: the modules}
+    "support": {"": "errors storage", "kernels": "allocator"},
+    "edits": {"support": "stock"},
+    "building": {"formats": "architectures"},
+    "text": {"": "download tokenizer"},
+    "text.readers": {"text": "arrow_records csv_records fields json_records"},
+    "formats": {
+        "": "book_format checkpoint export hf_format metrics runfolder weights",
+        "run": "runfolder",
+        "planning": "runfolder",
+    },
+    "measure": {"": "audit cards evaluate flops probe profiling timing"},
+    "flags": {"run": "arguments config_file"},
+    "planning": {"": "speedups", "run": "speedups"},
+    "display": {"": "plot progress report", "run": "compare loggers plot progress report"},
+    "run": {"": "runlog signals summary"},
+    "commands": {"": "diagnosis inference", "run": "diagnosis inference launcher"},
+    "compat": {
+        "": "arguments layers memory options settings",
+        "run": "options",
+        "formats": "edits",
+    },
 }
-MOVED = {name: f"{now}.{name}" for now, names in _NOW_IN.items() for name in names.split()} | {
+MOVED = {
+    f"{before}.{name}".lstrip("."): f"{now}.{name}"
+    for now, folders in _NOW_IN.items()
+    for before, names in folders.items()
+    for name in names.split()
+} | {
     **dict.fromkeys(("corpus", "textfile", "token_cache"), "compat.text"),
     "matmul": "compat.layers",
     "plan": "compat.settings",
     "fp8_linear": "fp8",
-    # The scripts of later releases imported these. The rest of their folders was private.
-    "formats.architectures": "building.architectures",
-    "kernels.allocator": "support.allocator",
-    **dict.fromkeys(("run.options", "run.plan"), "compat.options"),
-    "run.speedups": "planning.speedups",
+    "display.edit_rows": "edits.report",
+    "formats.gpt2_state": "formats.book_format",
+    "formats.hf_llama": "formats.hf_config",
+    "kernels.rope_table": "kernels.rope",
+    "measure.attention": "measure.probe",
+    "planning.batch": "planning.defaults",
+    "planning.fit": "planning.memory",
+    "planning.machine": "planning.timing",
+    "planning.problem": "planning.defaults",
+    "run.edit_record": "planning.start",
+    "run.health": "run.divergence",
+    "run.plan": "compat.options",
     "support.swaps": "edits.stock",
+    **dict.fromkeys(("text.charsets", "text.readers.charsets"), "text.readers.textfile"),
+    **dict.fromkeys(("text.compression", "text.readers.compression"), "text.readers.textfile"),
+    "text.first_release": "compat.text",
+    "text.wording": "support.errors",
+    "text.textfile": "text.readers.textfile",
 }
 
 

@@ -1,0 +1,2 @@
+from ..building.edit_file import Edit, load_edit
+from ..edits.record import *
