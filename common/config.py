@@ -155,6 +155,7 @@ class RunConfig:
     prompt_field: list[str] = field(default_factory=list)
     answer_field: str | None = None
     system: str | None = None
+    teach_copying: bool = False
 
     @property
     def tokens_per_step(self) -> int:

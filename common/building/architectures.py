@@ -9,11 +9,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ..config import RECIPES, ModelConfig, RunConfig
+from ..copying import wire_induction_heads
 from ..edits.record import FUNCTION, Edits, compare_edits, find_edits
 from ..lora import add_adapters, is_adapter
 from ..model import STOCK_WEIGHT, GPTModel, State, init_like_gpt2
 from ..qwen3 import Qwen3Model, init_as_identity
-from ..support.errors import UserError
+from ..support.errors import UserError, explained
 from .edit_file import Edit, load_edit
 
 ARCHITECTURES = {"gpt2": GPTModel, "qwen3": Qwen3Model, "qwen2": Qwen3Model, "llama": Qwen3Model}
@@ -29,6 +30,10 @@ def initial_model(
     model = ARCHITECTURES[cfg.model.arch](cfg.model)
     if RECIPES[cfg.recipe].gpt2_init:
         (init_like_gpt2 if cfg.model.arch == "gpt2" else init_as_identity)(model)
+    if cfg.teach_copying:
+        fault, kinds = "The copying heads do not fit this model", (AttributeError, RuntimeError)
+        with explained(fault, "If you have edited its attention, add --no-teach-copying.", *kinds):
+            wire_induction_heads(model)
     if edit:
         edit.apply(model, cfg.seed)
     _freeze_and_adapt(model, cfg.seed)

@@ -8,7 +8,6 @@ from ..config import RunConfig
 from ..display.report import as_rows, example_rows, problem_rows, speedup_names, timing_line
 from ..distributed import one_process
 from ..flags.options import Options
-from ..instructions import training_data
 from ..kernels.apply import apply_speedups
 from ..measure import flops
 from ..measure.cards import card_bytes, described_peak, find_card
@@ -16,7 +15,7 @@ from ..measure.memory import gigabytes, total_bytes
 from ..optim import build_optimizer
 from ..planning.defaults import fill_minutes
 from ..planning.modern import most_steps
-from ..planning.plan import design_run
+from ..planning.plan import batches_of, design_run
 from ..planning.speedups import tune_allocator
 from ..planning.timing import ASSUMED_MFU, Machine, seconds_per_call, seconds_per_update, trial_pass
 from ..planning.values import Plan
@@ -48,7 +47,7 @@ def _describe(plan: Plan, machine: Machine) -> tuple[dict, str]:
     needs, seconds, basis = plan.estimated_bytes, 0.0, ""
     if machine.device and not options.loop.sharded and needs <= total_bytes(machine.device):
         seconds, basis = _time_a_step(plan, machine)
-    step_flops = cfg.batch_size * flops.flops_per_sequence(cfg.model, cfg.context_length, dataset)
+    step_flops = flops.flops_per_step(cfg, dataset)
     if plan.steps_are_a_guess:
         a_step = seconds or 60 * step_flops / machine.flops_in(1, cfg.model, plan.world)
         cfg, about_the_length = fill_minutes(cfg, options, dataset, a_step)
@@ -105,7 +104,7 @@ def _describe(plan: Plan, machine: Machine) -> tuple[dict, str]:
 def _time_a_step(plan: Plan, machine: Machine) -> tuple[float, str]:
     """Seconds, and what was timed: the passes of one rank, and apart from them the optimizer."""
     cfg, precision, world, steps = plan.cfg, plan.precision, plan.world, count(1)
-    data = training_data(plan.data.dataset, replace(cfg, batch_size=cfg.micro_batch_size), world)
+    data = batches_of(plan.data.dataset, replace(cfg, batch_size=cfg.micro_batch_size), world, plan)
     model = initial_model(cfg, edit=plan.edit)
     apply_speedups(model, replace(cfg.speedups, compile=False), precision, bool(cfg.instructions))
 

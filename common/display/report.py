@@ -7,6 +7,7 @@ import torch
 
 from .. import __version__
 from ..config import Speedups
+from ..copying import LONG_EVERY, PIECES
 from ..edits.record import Edits
 from ..edits.report import edit_rows, kernel_rows, left_off_rows, speedups_in
 from ..formats.hf_config import FAMILIES
@@ -95,12 +96,16 @@ def problem_rows(plan: Plan, parameters: int, ranks: int) -> list[tuple[str, str
     traits = f", {FAMILIES[shape.arch]}'s blocks" if shape.arch in FAMILIES else ""
     traits += ", tied head" if shape.tie_head else ""
     tricks = ", shared spelling" if cfg.share_spelling else ""
+    tricks += ", taught to copy" if cfg.teach_copying else ""
     tricks += ", averaged weights" if cfg.average_weights else ""
     tricks += f", logits softened by {cfg.soften:g} at the end" if cfg.soften < 1 else ""
     adapters = adapter_weights(shape)
     lora = f"those are frozen, and {adapters:,} more learn, in adapters of rank {shape.lora_rank}"
     data = f"{corpus.label}: {len(corpus.tokens):,} tokens ({cfg.tokenizer})"
     batch = f"{cfg.batch_size} x {cfg.context_length} tokens"
+    if cfg.teach_copying:
+        short = f"{cfg.batch_size * PIECES} x {cfg.context_length // PIECES}"
+        division += f". Of every {LONG_EVERY} steps, {LONG_EVERY - 1} have {short} instead"
     if cfg.instructions:
         mean, longest = dataset.lengths(cfg.context_length)
         batch = f"{cfg.batch_size} records of about {mean:.0f} tokens (the longest has {longest:,})"

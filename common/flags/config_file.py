@@ -11,6 +11,7 @@ from ..support.errors import UserError, explained
 from .arguments import path
 
 EARLIER_MODERN_RECIPE = {"share-spelling": False, "average-weights": False, "soften": 1}
+EARLIER_MODERN_RECIPE |= {"teach-copying": False}
 RECIPE_FOLDER = Path(__file__).resolve().parents[2] / "recipes"
 
 

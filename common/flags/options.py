@@ -152,6 +152,9 @@ class Options:
     """cut the text at a new offset in each epoch (default: in the modern recipe)"""
     share_spelling: bool | None = of_the_recipe()
     """let tokens that are spelt alike learn from each other (default: the recipe's)"""
+    teach_copying: bool | None = of_the_recipe()
+    """start with heads that copy a recurring phrase, and plant such phrases in the batches
+    (default: the recipe's)"""
     average_weights: bool | None = of_the_recipe()
     """end with a running average of the weights (default: the recipe's; off with --target-loss)"""
     soften: float | None = of_the_recipe(type=fraction, metavar="FACTOR")

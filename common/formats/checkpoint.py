@@ -23,7 +23,7 @@ FILE_NAME = "checkpoint.pt"
 PREVIOUS = "checkpoint-previous.pt"
 BEST = "best.pt"
 FORMAT = "gptspeed checkpoint"
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 
 
 @dataclass

@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import cache
 
 from ..building.architectures import meta_model
-from ..config import ModelConfig
+from ..config import ModelConfig, RunConfig
+from ..copying import mean_window
 from ..model import GPTModel, without_padding
 from ..precision import Precision
 from ..text.dataset import Dataset
@@ -62,10 +63,11 @@ def flops_per_token(cfg: ModelConfig, context_length: int, scored_share: float =
     return 4 * in_matmuls + 2 * learning + attention
 
 
-def flops_per_sequence(cfg: ModelConfig, context_length: int, dataset: Dataset) -> float:
-    """On average, as records differ in length."""
-    tokens = dataset.lengths(context_length)[0]
-    return tokens * flops_per_token(cfg, round(tokens), dataset.scored_share)
+def flops_per_step(cfg: RunConfig, dataset: Dataset) -> float:
+    """On average, as records and windows may differ in length."""
+    tokens = dataset.lengths(cfg.context_length)[0]
+    window = mean_window(cfg.context_length) if cfg.teach_copying else round(tokens)
+    return cfg.batch_size * tokens * flops_per_token(cfg.model, window, dataset.scored_share)
 
 
 def known_peak(precision: Precision) -> float | None:

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from .. import copying
 from ..building.architectures import shape_problem
 from ..config import PRESETS, RECIPES, ModelConfig, Preset, RunConfig, Speedups
 from ..distributed import World
@@ -59,6 +60,10 @@ def choose_settings(
         preset = "tiny" if request.instructions else default_preset(train_tokens, machine, world)
     options, base = replace(options, preset=preset), PRESETS[preset] if preset else FINE_TUNING
     model, context = choose_shape(options, start.loaded, start.tokenizer.vocab_size, budget)
+    copies = modern.teaches_copying(options, model, start, dataset, budget)
+    if copies and not start.loaded:
+        context = options.context_length or context * copying.PIECES
+        model = replace(model, context_length=context, rope_base=copying.ROPE_BASE)
     windows = dataset.sequences(context)
     optimizer = options.optimizer or ("muon" if budget else "adamw")
     lr = default_lr(name, preset, optimizer, None if start.loaded else model.emb_dim)
@@ -71,16 +76,18 @@ def choose_settings(
     weight_decay, asked_batch = 0.1, given_batch(options, context, machine.ranks)
 
     if budget:
-        affordable = budget.flops / flops_per_token(model, context) / train_tokens
+        window = copying.mean_window(context) if copies else context
+        affordable = budget.flops / flops_per_token(model, window) / train_tokens
         epochs = options.epochs or min(affordable, modern.MOST_EPOCHS)
         most = epochs * windows / (options.steps or modern.FEWEST_STEPS)
         most = min(most, windows / modern.FEWEST_STEPS_AN_EPOCH)
         smallest = base.batch_size if preset else budget.size.batch_size
+        smallest //= copying.PIECES if copies else 1  # its windows are so many times as long
         batch = asked_batch or default_batch(options, smallest, context, most, machine)
         steps = math.ceil(epochs * windows / batch)
         epochs = options.steps * batch / windows if options.steps else epochs
         if not options.init_from:  # fine-tuning keeps its gentler defaults
-            dropout, weight_decay = modern.regularisation(epochs, windows / batch, lr)
+            dropout, weight_decay = modern.regularisation(epochs, windows / batch, lr, copies)
             has_tricks = not preset and count_parameters(model) <= modern.MOST_WEIGHTS_FOR_TRICKS
             soften = modern.softening(epochs) if epochs > modern.EPOCHS_WITHOUT_DROPOUT else 1.0
     elif request.instructions:
@@ -129,6 +136,7 @@ def choose_settings(
         "micro_batch_size": batch // machine.ranks,
         "minutes": minutes or None,
         "recipe": name,
+        "teach_copying": copies,
         "optimizer": optimizer,
         "lr": lr,
         "computed_order": start.saved.cfg.computed_order if start.saved else many_windows,

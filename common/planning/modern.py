@@ -7,12 +7,17 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from ..config import ModelConfig, RunConfig
+from ..copying import PIECES, repeated_share
 from ..distributed import World
 from ..flags.options import Options
 from ..measure.flops import count_parameters, flops_per_token
+from ..support.errors import UserError
 from ..text.dataset import Dataset
 from .timing import Machine, shape_flops_per_second
+from .values import Start
 
 
 class Size(NamedTuple):
@@ -48,6 +53,9 @@ WEIGHTS_PER_BYTE = 1.5  # a larger model would mostly learn the text by heart
 MOST_EPOCHS = 40
 DROPOUT, EPOCHS_WITHOUT_DROPOUT = 0.1, 30  # In a shorter run, weight decay alone did better.
 MOST_WEIGHTS_FOR_TRICKS = 1e7  # short_text.py has not been tried on larger models
+COPYING_SIZE = SIZES[3]
+ENOUGH_REPEATS = 0.01  # for copying to pay. Middlemarch has 0.002, and Shakespeare 0.026.
+DECAY_WITH_COPYING = 0.6  # of the usual weight decay, as its batches are harder to learn by heart
 TOO_SHORT_NOTE = (
     f". But past {MOST_EPOCHS} epochs the model could learn this text by heart, so it stops at "
     "{:,}: more text would fill the time"
@@ -68,7 +76,7 @@ class Budget:
 def choose_budget(options: Options, text_bytes: int, machine: Machine, world: World) -> Budget:
     budget = _size_and_flops(options, text_bytes, machine, world)
     # A short text has too few examples of each token of a large vocabulary.
-    most = max(2 ** round(math.log2(1.3 * math.sqrt(text_bytes + 1))), SIZES[0].vocab_size)
+    most = max(2 ** round(math.log2(1.6 * math.sqrt(text_bytes + 1))), SIZES[0].vocab_size)
     return replace(budget, size=budget.size._replace(vocab_size=min(budget.size.vocab_size, most)))
 
 
@@ -122,12 +130,37 @@ def heads_for(emb_dim: int) -> int:
     return max(n for n in counts if n == 1 or emb_dim % (2 * n) == 0)
 
 
-def regularisation(epochs: float, steps_per_epoch: float, lr: float) -> tuple[float, float]:
+def teaches_copying(
+    options: Options, model: ModelConfig, start: Start, dataset: Dataset, budget: Budget | None
+) -> bool:
+    """By default only at the size where it was measured, and on a text that repeats itself."""
+    if start.saved:
+        return start.saved.cfg.teach_copying
+    is_new = not (start.loaded or options.instructions or options.preset)
+    has_room = model.arch == "qwen3" and model.n_layers >= 2 and model.n_heads >= 3
+    window = options.context_length or PIECES * model.context_length
+    if not (budget and is_new and has_room and window >= 128 and window % PIECES == 0):
+        if options.teach_copying:
+            raise UserError(
+                "--teach-copying is for a new model of --recipe modern, with no --preset, on plain "
+                "text. It needs Qwen3's blocks, 2 layers, 3 heads, and a --context-length of 128 "
+                f"or more that divides by {PIECES}. Change those flags, or leave it out."
+            )
+        return False
+    if options.teach_copying is not None:
+        return options.teach_copying
+    was_measured = budget.size[1:] == COPYING_SIZE[1:] and not options.tokenizer
+    return was_measured and repeated_share(np.asarray(dataset.train[: 2**20])) >= ENOUGH_REPEATS
+
+
+def regularisation(
+    epochs: float, steps_per_epoch: float, lr: float, copies: bool = False
+) -> tuple[float, float]:
     """The dropout and the weight decay. Both grow with the number of epochs."""
     dropout = DROPOUT if epochs > EPOCHS_WITHOUT_DROPOUT else 0.0
     # Weight decay makes a weight forget its past in 1 / (lr * decay) steps.
     memory_in_steps = max(7.5 / epochs, 0.5) * steps_per_epoch
-    decay = min(max(1 / (lr * memory_in_steps), 0.1), 4.0)
+    decay = min(max((DECAY_WITH_COPYING if copies else 1) / (lr * memory_in_steps), 0.1), 4.0)
     return dropout, float(f"{decay:.2g}")
 
 

@@ -8,12 +8,14 @@ from pathlib import Path
 import torch
 
 from ..config import RunConfig
+from ..copying import CopyingData
+from ..data import TrainingData
 from ..distributed import World
 from ..flags.options import Options
 from ..formats.checkpoint import Checkpoint, has_checkpoint, load_latest
 from ..formats.runfolder import RunFolder
 from ..instructions import training_data
-from ..measure.flops import flops_per_sequence, flops_per_token
+from ..measure.flops import flops_per_step, flops_per_token
 from ..measure.probe import LONG_SUM, check_long_matmuls, check_loss_scaler
 from ..measure.tasks import load_task
 from ..precision import Precision
@@ -133,10 +135,9 @@ def design_run(
 
     cfg = choose_settings(options, start, request, dataset, budget, machine, world)
     if steps_are_a_guess := not cfg.steps:
-        flops = cfg.batch_size * flops_per_sequence(cfg.model, cfg.context_length, dataset)
         model = replace(cfg.model, context_length=cfg.context_length)
         rate = machine.flops_per_second(model, world) or CPU_FLOPS_PER_SECOND
-        cfg, _ = fill_minutes(cfg, options, dataset, flops / rate)
+        cfg, _ = fill_minutes(cfg, options, dataset, flops_per_step(cfg, dataset) / rate)
     elif saved:
         resume.check_not_past(options, cfg.steps, saved.step)
 
@@ -163,9 +164,15 @@ def design_run(
         ("Warning", about_memory),
         *_remarks(options, cfg),
     )
-    folder, data = RunFolder(Path("runs"), world), training_data(dataset, cfg, world)
+    folder, data = RunFolder(Path("runs"), world), batches_of(dataset, cfg, world, start)
     figures = timed, estimated_bytes, steps_are_a_guess
     return Plan(options, cfg, precision, world, folder, data, None, notes, *figures, **vars(start))
+
+
+def batches_of(dataset: Dataset, cfg: RunConfig, world: World, start: Start) -> TrainingData:
+    if cfg.teach_copying:
+        return CopyingData(dataset, cfg, world, start.tokenizer)
+    return training_data(dataset, cfg, world)
 
 
 def _should_compile(

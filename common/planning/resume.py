@@ -19,7 +19,7 @@ from .speedups import why_not
 FIXED_ON_RESUME = (
     *("preset", "context_length", "batch_size", "batch_tokens", "seed", "optimizer", "recipe"),
     *("init_from", "pad_vocab", "vocab_size", "shift_windows", "n_heads", *SHAPE),
-    *("lora", "template", "system"),
+    *("lora", "template", "system", "teach_copying"),
 )
 CUT_BY_A_DRY_RUN = ("steps", "epochs", "minutes", "warmup_steps", "eval_every", "eval_tokens")
 SPEEDUPS = tuple(f.name for f in fields(Speedups))

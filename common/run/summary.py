@@ -14,7 +14,7 @@ from ..formats.checkpoint import BEST
 from ..formats.metrics import FORMAT_VERSION, SUMMARY
 from ..generate import Sampling, generate_answer, generate_text
 from ..measure.audit import Audit
-from ..measure.flops import flops_per_sequence, known_peak, parameters_of
+from ..measure.flops import flops_per_step, known_peak, parameters_of
 from ..measure.memory import gigabytes, peak_bytes
 from ..measure.probe import matmul_in, matmul_rate
 from ..measure.timing import Clock
@@ -97,9 +97,8 @@ def _utilisation(plan: Plan, tokens_per_second: float) -> dict:
     """MFU against the card's known peak, else against a matmul timed now, else none."""
     cfg, precision, device = plan.cfg, plan.precision, plan.world.device
     dataset = plan.data.dataset
-    sequences_per_second = tokens_per_second / dataset.lengths(cfg.context_length)[0]
-    flops = flops_per_sequence(cfg.model, cfg.context_length, dataset)
-    achieved = sequences_per_second * flops / plan.world.size
+    tokens_per_step = cfg.batch_size * dataset.lengths(cfg.context_length)[0]
+    achieved = tokens_per_second / tokens_per_step * flops_per_step(cfg, dataset) / plan.world.size
     peak, basis = known_peak(precision), "the card's dense peak"
     if peak is None and not precision.emulated and precision.name != "fp8":
         peak = matmul_rate(matmul_in(precision, cfg.speedups.onednn), device, precision.dtype)

@@ -110,9 +110,10 @@ def _with_timed_steps(run: Run, forward: Any, cfg: RunConfig) -> RunConfig:
     """A first estimate. The real steps then correct it: see pace.py."""
     plan, world, steps = run.plan, run.world, count(1)
     keeps_gradients = hasattr(forward, "no_sync") and not is_edited(run.model)  # as 02 does
+    plan.data.micro_batch_size = cfg.micro_batch_size
 
     def typical_pass() -> None:
-        _one_pass(run, forward, plan.data.micro_batches(next(steps))[0], cfg.micro_batch_size)
+        trial_pass(forward, *plan.data.micro_batches(next(steps))[0], plan.precision)
         run.model.zero_grad(set_to_none=not keeps_gradients)
 
     passes = cfg.batch_size // world.size // cfg.micro_batch_size

@@ -1,0 +1,144 @@
+"""Teach a small model to copy a phrase that it has just read, such as a new character's name.
+
+A large model learns that by itself. A small one that rereads a short text learns the names by heart
+instead, and then stumbles over a new name however often it recurs. So we build the copying into its
+first weights, and give it batches in which nothing else works. The model stays a stock one.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from .config import RunConfig
+from .data import Batch, TrainingData, read_windows
+from .distributed import World
+from .loss import IGNORED
+from .model import GPTModel
+from .qwen3 import rope_angles
+from .text.dataset import Dataset
+from .text.tokenizer import Tokenizer
+
+ROPE_BASE = 100_000.0  # so that over half of a head's features hardly turn within a window
+COPYING_HEADS = 2
+SHARPNESS = 1.7  # QK-norm's first gain, which lets a head attend to one token alone
+LONG_EVERY, PIECES = 5, 4  # One step in five has whole windows. The others have quarters.
+RESPELT_SHARE = 0.35  # of the triples that recur in a window
+PHRASE_LENGTH, TOKENS_PER_PHRASE = 7, 700
+# Without more practice at first, the other layers soon overwrite what the heads rely on.
+FIRST_STEPS, FIRST_TOKENS_PER_PHRASE = 150, 128
+
+
+@torch.no_grad()
+def wire_induction_heads(model: GPTModel) -> None:
+    """To continue "A B ... A" with B, two layers work together (Olsson et al., 2022). The first
+    notes at each token which one came before it. In the last, the second A looks for the token that
+    has A in its note, which is B, and repeats it."""
+    cfg, embedding = model.cfg, model.tok_emb.weight
+    width, size = cfg.emb_dim, cfg.head_size
+    # Random directions in the shortcut. One is shared by all tokens. The others come in sets of
+    # (head_dim, emb_dim): to tell tokens apart, to hold the note, and for each head to repeat.
+    basis = torch.linalg.qr(torch.randn(width, width)).Q
+    shared, (identity, note, *repeated) = basis[-1], basis.split(size)
+    embedding += 0.7 * embedding.norm(dim=1).mean() * shared
+
+    blocks: Any = model.trf_blocks
+    first, last = blocks[0].att, blocks[-1].att
+    pairs = torch.arange(size // 2)  # of features. RoPE turns the first ones fastest.
+    is_fast, is_slow = pairs < size // 8, (pairs >= size * 3 // 16).repeat(2)
+    # All queries are alike, and each key is that query turned on by one position. Once RoPE has
+    # turned both, a query therefore lines up best with the key just before it.
+    angles = rope_angles(1, 1, size, embedding.device, cfg)[0]
+    queries, keys, values = first.qkv.weight.view(3, cfg.n_heads, size, width)
+    queries[0] = 2 * torch.cat([is_fast, 0 * is_fast]).outer(shared)
+    keys[0] = 2 * torch.cat([is_fast * angles.cos(), is_fast * angles.sin()]).outer(shared)
+    values[0], first.out_proj.weight[:, :size] = 0.6 * identity, 0.3 * note.T
+
+    # Only the slow features compare a token with a note, so that their distance does not matter.
+    queries, keys, values = last.qkv.weight.view(3, cfg.n_heads, size, width)
+    outputs = last.out_proj.weight.split(size, dim=1)
+    for head, directions in enumerate(repeated[:COPYING_HEADS]):
+        queries[head], keys[head] = is_slow[:, None] * identity, is_slow[:, None] * note
+        values[head], outputs[head][:] = 0.6 * directions, 0.3 * directions.T
+    for norm in (first.q_norm, first.k_norm, last.q_norm, last.k_norm):
+        norm.weight.fill_(SHARPNESS)
+
+
+def repeated_share(tokens: np.ndarray, length: int = 6, within: int = 256) -> float:
+    """Of a text's phrases of this length, the share that come again so soon."""
+    phrases = _phrase_ids(tokens, length)
+    places = phrases.argsort(kind="stable")
+    return float(np.mean((np.diff(phrases[places]) == 0) & (np.diff(places) < within)))
+
+
+def mean_window(context_length: int) -> int:
+    """Over all steps. It decides the cost of attention."""
+    return (context_length + (LONG_EVERY - 1) * context_length // PIECES) // LONG_EVERY
+
+
+class CopyingData(TrainingData):
+    """Copying pays most in a long window, but attention is cheaper in a short one. So most steps
+    cut their tokens into shorter windows. As ever, a batch follows from (seed, step) alone."""
+
+    def __init__(self, dataset: Dataset, cfg: RunConfig, world: World, tokenizer: Tokenizer):
+        super().__init__(dataset, cfg, world)
+        short = replace(cfg, context_length=cfg.context_length // PIECES)
+        self._short_windows = TrainingData(dataset, short, world)
+        # A token that starts with a letter, and not with a space, is mostly the rest of a word.
+        initials = [tokenizer.token_bytes(token)[:1] for token in range(tokenizer.vocab_size)]
+        self._kinds = np.array([(c.islower(), c.isupper()) for c in initials]).T  # (2, vocab_size)
+
+    def micro_batches(self, step: int) -> list[Batch]:
+        cfg, world = self.cfg, self.world
+        pieces = 1 if step % LONG_EVERY == 1 else PIECES
+        length, count = cfg.context_length // pieces, cfg.batch_size * PIECES
+        draws = range((step - 1) * count, step * count, PIECES // pieces)
+        starts = np.array([self._short_windows._start(draw) for draw in draws])
+        starts = starts.clip(max=len(self.train) - length - 1)
+        rows = read_windows(self.train, starts, length).numpy()  # (batch_size * pieces, length + 1)
+
+        # Each rank changes the whole batch, so that the number of ranks makes no difference.
+        random = np.random.RandomState([cfg.seed, step, 1])
+        is_new = self._respell(rows, random)  # no model could predict these, so they do not count
+        spacing = FIRST_TOKENS_PER_PHRASE if step <= FIRST_STEPS else TOKENS_PER_PHRASE
+        for row in random.randint(len(rows), size=random.poisson(rows.size / spacing)):
+            self._plant_phrase(rows[row], is_new[row], random)
+        pair = torch.from_numpy(np.stack([rows[:, :-1], np.where(is_new, IGNORED, rows)[:, 1:]]))
+        inputs, targets = self._on_device(pair.chunk(world.size, dim=1)[world.rank].contiguous())
+        size = self.micro_batch_size * pieces
+        return list(zip(inputs.split(size), targets.split(size), strict=True))
+
+    def _respell(self, rows: np.ndarray, random: np.random.RandomState) -> np.ndarray:
+        """Where three tokens recur in a window, the last may become another of its kind, the same
+        each time: ROMEO may turn into ROMUL. Returns where each new spelling first is."""
+        phrases = _phrase_ids(rows, 3) + np.arange(len(rows))[:, None]  # each row has its own
+        found = np.unique(phrases, return_index=True, return_inverse=True, return_counts=True)
+        _, first_places, phrase_of, counts = found
+        last_tokens, is_new = rows.flat[first_places], np.zeros(rows.shape, bool)
+        is_drawn = (counts > 1) & (random.rand(len(counts)) < RESPELT_SHARE)
+        for is_of_kind in self._kinds:  # lower case, then upper case
+            chosen = is_drawn & is_of_kind[last_tokens]
+            last_tokens[chosen] = random.choice(np.flatnonzero(is_of_kind), chosen.sum())
+            is_new.flat[first_places[chosen]] = True
+        rows[:] = last_tokens[phrase_of].reshape(rows.shape)
+        return is_new
+
+    def _plant_phrase(
+        self, row: np.ndarray, is_new: np.ndarray, random: np.random.RandomState
+    ) -> None:
+        """Write the same random tokens over three places in the row."""
+        phrase = random.randint(self.cfg.model.vocab_size, size=PHRASE_LENGTH)
+        slot = PHRASE_LENGTH + 1
+        for time, start in enumerate(np.sort(random.permutation(len(row) // slot)[:3]) * slot):
+            row[start : start + PHRASE_LENGTH] = phrase
+            is_new[start : start + slot] = time == 0
+            is_new[[start, start + PHRASE_LENGTH]] = True  # nothing says where it starts or ends
+
+
+def _phrase_ids(tokens: np.ndarray, length: int) -> np.ndarray:
+    """For each place, a hash of the `length` tokens that end there."""
+    ids = np.zeros(tokens.shape, np.int64)
+    for back in range(length):
+        ids = (ids + np.roll(tokens, back, axis=-1)) * 1_000_003  # it may overflow, harmlessly
+    return ids
