@@ -164,6 +164,11 @@ def regularisation(
     return dropout, float(f"{decay:.2g}")
 
 
+def overfits(model: ModelConfig, epochs: float) -> bool:
+    """Enough for softening to help. A narrower model gets there only in a very long run."""
+    return model.emb_dim >= 128 or epochs > EPOCHS_WITHOUT_DROPOUT
+
+
 def softening(epochs: float) -> float:
     """The factor for the finished model's logits. Each rereading makes it more overconfident."""
     return round(1 - 0.015 * min(max(epochs - 1, 0), 4), 2)

@@ -96,10 +96,11 @@ def test_a_run_that_may_stop_at_a_target_announces_no_ending_that_it_would_skip(
     assert "no weights are averaged" in call(TUNED, *flags, "--average-weights").ok().out
 
 
-def test_a_run_of_a_few_epochs_is_not_softened():
+@pytest.mark.parametrize(("width", "factor"), [(64, 1), (128, 0.97)])
+def test_a_run_of_a_few_epochs_is_softened_only_if_its_model_is_wide(width, factor):
     flags = ["--recipe", "modern", "--data", write_story(), "--context-length", 16, "--epochs", 3]
-    call(TUNED, *BRIEF, *flags, "--out", "run").ok()
-    assert saved("run").cfg.average_weights and saved("run").cfg.soften == 1
+    call(TUNED, *BRIEF, *flags, "--emb-dim", width, "--out", "run").ok()
+    assert saved("run").cfg.average_weights and saved("run").cfg.soften == factor
 
 
 def test_an_earlier_modern_run_keeps_its_recipe_when_resumed_or_repeated():
