@@ -87,7 +87,7 @@ class Options:
     n_heads: int | None = model(type=whole(1))
     """the number of attention heads (default: the preset's). A .pth file may need it too"""
     tie_head: bool | None = model()
-    """use one matrix as both the embedding and the output layer (default: in the modern recipe)"""
+    """use one matrix as both the embedding and the output layer (default: the recipe's)"""
     arch: str | None = model(needs="optimised", choices=("gpt2", "qwen3"))
     """the book's blocks or Qwen3's (default: gpt2, but qwen3 in the modern recipe)"""
     context_length: int | None = model(type=whole(1, 2**20))

@@ -89,7 +89,10 @@ def choose_settings(
         if not options.init_from:  # fine-tuning keeps its gentler defaults
             dropout, weight_decay = modern.regularisation(epochs, windows / batch, lr, copies)
             has_tricks = not preset and count_parameters(model) <= modern.MOST_WEIGHTS_FOR_TRICKS
-            soften = modern.softening(epochs) if modern.overfits(model, epochs) else 1.0
+            if modern.overfits(model, epochs):
+                soften = modern.softening(epochs)
+            elif not (options.tie_head or options.tokenizer or copies):
+                model = replace(model, tie_head=False)
     elif request.instructions:
         batch = asked_batch or default_batch(options, INSTRUCTION_BATCH, context, 0, machine)
         windows = batch * math.ceil(windows / batch)  # an epoch's last batch may be short

@@ -97,10 +97,11 @@ def test_a_run_that_may_stop_at_a_target_announces_no_ending_that_it_would_skip(
 
 
 @pytest.mark.parametrize(("width", "factor"), [(64, 1), (128, 0.97)])
-def test_a_run_of_a_few_epochs_is_softened_only_if_its_model_is_wide(width, factor):
+def test_a_run_of_a_few_epochs_is_softened_and_tied_only_if_its_model_is_wide(width, factor):
     flags = ["--recipe", "modern", "--data", write_story(), "--context-length", 16, "--epochs", 3]
     call(TUNED, *BRIEF, *flags, "--emb-dim", width, "--out", "run").ok()
     assert saved("run").cfg.average_weights and saved("run").cfg.soften == factor
+    assert saved("run").cfg.model.tie_head == (width == 128)
 
 
 def test_an_earlier_modern_run_keeps_its_recipe_when_resumed_or_repeated():
