@@ -165,7 +165,7 @@ def regularisation(
 
 
 def overfits(model: ModelConfig, epochs: float) -> bool:
-    """Enough for softening and a tied head to pay. A narrower model gets there only in a very long run."""
+    """Enough for softening and a tied head to pay. A narrower model needs a long run."""
     return model.emb_dim >= 128 or epochs > EPOCHS_WITHOUT_DROPOUT
 
 
