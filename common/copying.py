@@ -2,7 +2,7 @@
 
 A large model learns that by itself. A small one that rereads a short text learns the names by heart
 instead, and then stumbles over a new name however often it recurs. So we build the copying into its
-first weights, and give it batches in which nothing else works. The model stays a stock one.
+first weights, and plant phrases that only copying can predict. The model stays a stock one.
 """
 
 from dataclasses import replace
@@ -39,6 +39,7 @@ def wire_induction_heads(model: GPTModel) -> None:
     width, size = cfg.emb_dim, cfg.head_size
     # Random directions in the shortcut. One is shared by all tokens. The others come in sets of
     # (head_dim, emb_dim): to tell tokens apart, to hold the note, and for each head to repeat.
+    # The factors below are untuned. They only let these heads outweigh the random weights.
     basis = torch.linalg.qr(torch.randn(width, width)).Q
     shared, (identity, note, *repeated) = basis[-1], basis.split(size)
     embedding += 0.7 * embedding.norm(dim=1).mean() * shared
@@ -47,7 +48,7 @@ def wire_induction_heads(model: GPTModel) -> None:
     first, last = blocks[0].att, blocks[-1].att
     pairs = torch.arange(size // 2)  # of features. RoPE turns the first ones fastest.
     is_fast, is_slow = pairs < size // 8, (pairs >= size * 3 // 16).repeat(2)
-    # All queries are alike, and each key is that query turned on by one position. Once RoPE has
+    # All queries are alike, and each key is that query turned by one position. Once RoPE has
     # turned both, a query therefore lines up best with the key just before it.
     angles = rope_angles(1, 1, size, embedding.device, cfg)[0]
     queries, keys, values = first.qkv.weight.view(3, cfg.n_heads, size, width)
