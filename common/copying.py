@@ -1,12 +1,11 @@
 """Teach a small model to copy a phrase that it has just read, such as a new character's name.
 
 A large model learns that by itself. A small one that rereads a short text learns the names by heart
-instead, and then stumbles over a new name however often it recurs. So we build the copying into its
-first weights, and plant phrases that only copying can predict. The model stays a stock one.
+instead, and then stumbles over a new name however often it recurs. So induction_heads.py builds the
+copying into its first weights, and the batches here hold phrases that only copying can predict.
 """
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,55 +14,14 @@ from .config import RunConfig
 from .data import Batch, TrainingData, read_windows
 from .distributed import World
 from .loss import IGNORED
-from .model import GPTModel
-from .qwen3 import rope_angles
 from .text.dataset import Dataset
 from .text.tokenizer import Tokenizer
 
-ROPE_BASE = 100_000.0  # so that over half of a head's features hardly turn within a window
-COPYING_HEADS = 2
-SHARPNESS = 1.7  # QK-norm's first gain, which lets a head attend to one token alone
 LONG_EVERY, PIECES = 5, 4  # One step in five has whole windows. The others have quarters.
 RESPELT_SHARE = 0.35  # of the triples that recur in a window
 PHRASE_LENGTH, TOKENS_PER_PHRASE = 7, 700
-# Without more practice at first, the other layers soon overwrite what the heads rely on.
+# Without more practice at first, training soon overwrites what the induction heads rely on.
 FIRST_STEPS, FIRST_TOKENS_PER_PHRASE = 150, 128
-
-
-@torch.no_grad()
-def wire_induction_heads(model: GPTModel) -> None:
-    """To continue "A B ... A" with B, two layers work together (Olsson et al., 2022). The first
-    notes at each token which one came before it. In the last, the second A looks for the token that
-    has A in its note, which is B, and repeats it."""
-    cfg, embedding = model.cfg, model.tok_emb.weight
-    width, size = cfg.emb_dim, cfg.head_size
-    # Random directions in the shortcut. One is shared by all tokens. The others come in sets of
-    # (head_dim, emb_dim): to tell tokens apart, to hold the note, and for each head to repeat.
-    # The factors below are untuned. They only let these heads outweigh the random weights.
-    basis = torch.linalg.qr(torch.randn(width, width)).Q
-    shared, (identity, note, *repeated) = basis[-1], basis.split(size)
-    embedding += 0.7 * embedding.norm(dim=1).mean() * shared
-
-    blocks: Any = model.trf_blocks
-    first, last = blocks[0].att, blocks[-1].att
-    pairs = torch.arange(size // 2)  # of features. RoPE turns the first ones fastest.
-    is_fast, is_slow = pairs < size // 8, (pairs >= size * 3 // 16).repeat(2)
-    # All queries are alike, and each key is that query turned by one position. Once RoPE has
-    # turned both, a query therefore lines up best with the key just before it.
-    angles = rope_angles(1, 1, size, embedding.device, cfg)[0]
-    queries, keys, values = first.qkv.weight.view(3, cfg.n_heads, size, width)
-    queries[0] = 2 * torch.cat([is_fast, 0 * is_fast]).outer(shared)
-    keys[0] = 2 * torch.cat([is_fast * angles.cos(), is_fast * angles.sin()]).outer(shared)
-    values[0], first.out_proj.weight[:, :size] = 0.6 * identity, 0.3 * note.T
-
-    # Only the slow features compare a token with a note, so that their distance does not matter.
-    queries, keys, values = last.qkv.weight.view(3, cfg.n_heads, size, width)
-    outputs = last.out_proj.weight.split(size, dim=1)
-    for head, directions in enumerate(repeated[:COPYING_HEADS]):
-        queries[head], keys[head] = is_slow[:, None] * identity, is_slow[:, None] * note
-        values[head], outputs[head][:] = 0.6 * directions, 0.3 * directions.T
-    for norm in (first.q_norm, first.k_norm, last.q_norm, last.k_norm):
-        norm.weight.fill_(SHARPNESS)
 
 
 def repeated_share(tokens: np.ndarray, length: int = 6, within: int = 256) -> float:
@@ -113,16 +71,16 @@ class CopyingData(TrainingData):
     def _respell(self, rows: np.ndarray, random: np.random.RandomState) -> np.ndarray:
         """Where three tokens recur in a window, the last may become another of its kind, the same
         each time: ROMEO may turn into ROMUL. Returns where each new spelling first is."""
-        phrases = _phrase_ids(rows, 3) + np.arange(len(rows))[:, None]  # each row has its own
-        found = np.unique(phrases, return_index=True, return_inverse=True, return_counts=True)
-        _, first_places, phrase_of, counts = found
+        triples = _phrase_ids(rows, 3) + np.arange(len(rows))[:, None]  # each row has its own
+        # For each distinct triple, where it first ends and how often. For each place, its triple.
+        _, first_places, triple_at, counts = np.unique(triples, True, True, True)
         last_tokens, is_new = rows.flat[first_places], np.zeros(rows.shape, bool)
         is_drawn = (counts > 1) & (random.rand(len(counts)) < RESPELT_SHARE)
         for is_of_kind in self._kinds:  # lower case, then upper case
             chosen = is_drawn & is_of_kind[last_tokens]
             last_tokens[chosen] = random.choice(np.flatnonzero(is_of_kind), chosen.sum())
             is_new.flat[first_places[chosen]] = True
-        rows[:] = last_tokens[phrase_of].reshape(rows.shape)
+        rows[:] = last_tokens[triple_at].reshape(rows.shape)
         return is_new
 
     def _plant_phrase(

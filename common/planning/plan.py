@@ -15,7 +15,7 @@ from ..flags.options import Options
 from ..formats.checkpoint import Checkpoint, has_checkpoint, load_latest
 from ..formats.runfolder import RunFolder
 from ..instructions import training_data
-from ..measure.flops import flops_per_step, flops_per_token
+from ..measure.flops import flops_per_step
 from ..measure.probe import LONG_SUM, check_long_matmuls, check_loss_scaler
 from ..measure.tasks import load_task
 from ..precision import Precision
@@ -144,7 +144,8 @@ def design_run(
     timed, device, done = {}, machine.device, saved.step if saved else 0
     if options.loop.optimised and device is not None:
         timed = speedups.kernel_timings(precision, world, saved.timed if saved else {})
-    compiles, about_compiling = _should_compile(options, cfg, done, machine, world)
+    flops_left = (cfg.steps - done) * flops_per_step(cfg, dataset)
+    compiles, about_compiling = _should_compile(options, cfg, flops_left, machine, world)
     on = speedups.acting_speedups(options, cfg.model, precision, device, compiles, timed)
     on = replace(on, fused_attention=all(world.gather(on.fused_attention)))
     if device is not None:
@@ -176,7 +177,7 @@ def batches_of(dataset: Dataset, cfg: RunConfig, world: World, start: Start) -> 
 
 
 def _should_compile(
-    options: Options, cfg: RunConfig, steps_done: int, machine: Machine, world: World
+    options: Options, cfg: RunConfig, flops: float, machine: Machine, world: World
 ) -> tuple[bool, str]:
     """Whether compiling should save more time than it takes, and the report's line about that."""
     can_compile = all(world.gather(speedups.may_compile(machine.precision)))
@@ -187,8 +188,7 @@ def _should_compile(
     model = replace(cfg.model, context_length=cfg.context_length)
     if not (rate := machine.flops_per_second(model, world)):
         return False, "off: this device's speed is not known (--compile forces it)"
-    tokens = (cfg.steps - steps_done) * cfg.tokens_per_step
-    saves = COMPILE_SAVES * tokens * flops_per_token(model, cfg.context_length) / rate
+    saves = COMPILE_SAVES * flops / rate
     estimate = f"it should take about {COMPILE_SECONDS} s and save about {saves:,.0f} s"
     pays = saves > COMPILE_SECONDS
     return pays, f"on: {estimate}" if pays else f"off: {estimate} (--compile forces it)"
