@@ -90,10 +90,7 @@ def choose_settings(
         if not options.init_from:  # fine-tuning keeps its gentler defaults
             dropout, weight_decay = modern.regularisation(epochs, windows / batch, lr, copies)
             has_tricks = not preset and count_parameters(model) <= modern.MOST_WEIGHTS_FOR_TRICKS
-            if modern.overfits(model, epochs):
-                soften = modern.softening(epochs)
-            elif not (options.tie_head or options.tokenizer or copies):
-                model = replace(model, tie_head=False)
+            soften = modern.softening(epochs) if modern.overfits(model, epochs) else 1.0
     elif request.instructions:
         batch = asked_batch or default_batch(options, INSTRUCTION_BATCH, context, 0, machine)
         windows = batch * math.ceil(windows / batch)  # an epoch's last batch may be short
@@ -217,13 +214,16 @@ def choose_shape(
     n_heads = size.n_heads
     if isinstance(size, modern.Size) and options.emb_dim:
         n_heads = modern.heads_for(options.emb_dim)
+    emb_dim = options.emb_dim or size.emb_dim
+    # A narrow model does better untied. We measured that with a learnt tokenizer and no copying.
+    is_tied = budget and (emb_dim >= modern.WIDE or options.tokenizer or options.teach_copying)
     model = ModelConfig(
         vocab_size=vocab_size,
         context_length=options.context_length or size.context_length,
-        emb_dim=options.emb_dim or size.emb_dim,
+        emb_dim=emb_dim,
         n_heads=options.n_heads or n_heads,
         n_layers=options.n_layers or size.n_layers,
-        tie_head=first_given(options.tie_head, bool(budget)),
+        tie_head=first_given(options.tie_head, bool(is_tied)),
         arch=options.arch or ("qwen3" if budget else "gpt2"),
     )
     if fault := shape_problem(model.emb_dim, model.n_heads, model.arch):

@@ -52,6 +52,7 @@ FAR_FASTER = 4
 WEIGHTS_PER_BYTE = 1.5  # a larger model would mostly learn the text by heart
 MOST_EPOCHS = 40
 DROPOUT, EPOCHS_WITHOUT_DROPOUT = 0.1, 30  # In a shorter run, weight decay alone did better.
+WIDE = 128  # features, from which a model gets a tied head and softening
 MOST_WEIGHTS_FOR_TRICKS = 1e7  # short_text.py has not been tried on larger models
 COPYING_SIZE = SIZES[3]
 ENOUGH_REPEATS = 0.01  # for copying to pay. Middlemarch has 0.002, and Shakespeare 0.026.
@@ -165,8 +166,8 @@ def regularisation(
 
 
 def overfits(model: ModelConfig, epochs: float) -> bool:
-    """Enough for softening and a tied head to pay. A narrower model needs a long run."""
-    return model.emb_dim >= 128 or epochs > EPOCHS_WITHOUT_DROPOUT
+    """Enough for softening to pay. A narrower model needs a long run."""
+    return model.emb_dim >= WIDE or epochs > EPOCHS_WITHOUT_DROPOUT
 
 
 def softening(epochs: float) -> float:

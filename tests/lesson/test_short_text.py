@@ -112,3 +112,10 @@ def test_an_earlier_modern_run_keeps_its_recipe_when_resumed_or_repeated():
     for cfg in (saved("again").cfg, saved("v2/run").cfg):
         assert cfg.recipe == "modern"
         assert (cfg.share_spelling, cfg.average_weights, cfg.soften) == (False, False, 1)
+
+
+def test_a_narrow_model_stays_untied_however_often_it_rereads_its_text():
+    flags = ["--recipe", "modern", "--data", write_story(), "--epochs", 40, "--dry-run"]
+    call(TUNED, *BRIEF, *flags, "--out", "run").ok()
+    model = saved("run").cfg.model
+    assert model.emb_dim == 64 and model.drop_rate > 0 and not model.tie_head
