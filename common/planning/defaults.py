@@ -73,7 +73,7 @@ def choose_settings(
     on_a_text = options.init_from and not request.instructions and not model.lora_rank
     is_open = model.arch in ("llama", "qwen2") or model.n_kv_heads or model.hidden_dim
     dropout = recipe.dropout or (FINE_TUNING_DROPOUT if on_a_text and not is_open else 0.0)
-    soften, has_tricks = 1.0, False
+    soften, has_tricks, clip = 1.0, False, recipe.clip
     weight_decay, asked_batch = 0.1, given_batch(options, context, machine.ranks)
 
     if budget:
@@ -91,6 +91,9 @@ def choose_settings(
             dropout, weight_decay = modern.regularisation(epochs, windows / batch, lr, copies)
             has_tricks = not preset and count_parameters(model) <= modern.MOST_WEIGHTS_FOR_TRICKS
             soften = modern.softening(epochs) if modern.overfits(model, epochs) else 1.0
+            if modern.is_plain_and_small(options, budget, model) and not copies:
+                model = replace(model, tie_head=bool(options.tie_head))
+                clip = 0.0 if optimizer == "muon" else clip  # Muon sets its own update's size
     elif request.instructions:
         batch = asked_batch or default_batch(options, INSTRUCTION_BATCH, context, 0, machine)
         windows = batch * math.ceil(windows / batch)  # an epoch's last batch may be short
@@ -114,7 +117,7 @@ def choose_settings(
         "schedule": "linear" if budget else "cosine" if recipe.decay_lr else "constant",
         "final_lr_share": 0.0 if budget else 0.1,
         "weight_decay": weight_decay,
-        "clip": recipe.clip,
+        "clip": clip,
         "shift_windows": bool(budget),
         "share_spelling": has_tricks and bool(start.tokenizer.merges),
         "average_weights": has_ending,
@@ -214,16 +217,13 @@ def choose_shape(
     n_heads = size.n_heads
     if isinstance(size, modern.Size) and options.emb_dim:
         n_heads = modern.heads_for(options.emb_dim)
-    emb_dim = options.emb_dim or size.emb_dim
-    # A narrow model does better untied. We measured that with a learnt tokenizer and no copying.
-    is_tied = budget and (emb_dim >= modern.WIDE or options.tokenizer or options.teach_copying)
     model = ModelConfig(
         vocab_size=vocab_size,
         context_length=options.context_length or size.context_length,
-        emb_dim=emb_dim,
+        emb_dim=options.emb_dim or size.emb_dim,
         n_heads=options.n_heads or n_heads,
         n_layers=options.n_layers or size.n_layers,
-        tie_head=first_given(options.tie_head, bool(is_tied)),
+        tie_head=first_given(options.tie_head, bool(budget)),
         arch=options.arch or ("qwen3" if budget else "gpt2"),
     )
     if fault := shape_problem(model.emb_dim, model.n_heads, model.arch):

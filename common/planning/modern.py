@@ -52,7 +52,6 @@ FAR_FASTER = 4
 WEIGHTS_PER_BYTE = 1.5  # a larger model would mostly learn the text by heart
 MOST_EPOCHS = 40
 DROPOUT, EPOCHS_WITHOUT_DROPOUT = 0.1, 30  # In a shorter run, weight decay alone did better.
-WIDE = 128  # features, from which a model gets a tied head and softening
 MOST_WEIGHTS_FOR_TRICKS = 1e7  # short_text.py has not been tried on larger models
 COPYING_SIZE = SIZES[3]
 ENOUGH_REPEATS = 0.01  # for copying to pay. Middlemarch has 0.002, and Shakespeare 0.026.
@@ -167,7 +166,13 @@ def regularisation(
 
 def overfits(model: ModelConfig, epochs: float) -> bool:
     """Enough for softening to pay. A narrower model needs a long run."""
-    return model.emb_dim >= WIDE or epochs > EPOCHS_WITHOUT_DROPOUT
+    return model.emb_dim >= 128 or epochs > EPOCHS_WITHOUT_DROPOUT
+
+
+def is_plain_and_small(options: Options, budget: Budget, model: ModelConfig) -> bool:
+    """Like the models in which neither a tied head nor clipping showed a gain."""
+    is_small = budget.size.n_layers <= 2 and model.emb_dim <= 128
+    return is_small and not (options.preset or options.tokenizer)
 
 
 def softening(epochs: float) -> float:

@@ -97,11 +97,10 @@ def test_a_run_that_may_stop_at_a_target_announces_no_ending_that_it_would_skip(
 
 
 @pytest.mark.parametrize(("width", "factor"), [(64, 1), (128, 0.97)])
-def test_a_run_of_a_few_epochs_is_softened_and_tied_only_if_its_model_is_wide(width, factor):
+def test_a_run_of_a_few_epochs_is_softened_only_if_its_model_is_wide(width, factor):
     flags = ["--recipe", "modern", "--data", write_story(), "--context-length", 16, "--epochs", 3]
     call(TUNED, *BRIEF, *flags, "--emb-dim", width, "--out", "run").ok()
     assert saved("run").cfg.average_weights and saved("run").cfg.soften == factor
-    assert saved("run").cfg.model.tie_head == (width == 128)
 
 
 def test_an_earlier_modern_run_keeps_its_recipe_when_resumed_or_repeated():
@@ -114,8 +113,18 @@ def test_an_earlier_modern_run_keeps_its_recipe_when_resumed_or_repeated():
         assert (cfg.share_spelling, cfg.average_weights, cfg.soften) == (False, False, 1)
 
 
-def test_a_narrow_model_stays_untied_however_often_it_rereads_its_text():
-    flags = ["--recipe", "modern", "--data", write_story(), "--epochs", 40, "--dry-run"]
+@pytest.mark.parametrize(
+    ("flags", "tied", "clip"),
+    [
+        ([], False, 0),
+        (["--emb-dim", 128], False, 0),
+        (["--emb-dim", 192], True, 1),
+        (["--optimizer", "adamw"], False, 1),
+        (["--tie-head", "--clip", 2], True, 2),
+        (["--teach-copying", "--emb-dim", 96], True, 1),
+    ],
+)
+def test_a_small_model_goes_without_the_tricks_that_did_not_help_it(flags, tied, clip):
+    flags = ["--recipe", "modern", "--data", write_story(), "--epochs", 40, "--dry-run", *flags]
     call(TUNED, *BRIEF, *flags, "--out", "run").ok()
-    model = saved("run").cfg.model
-    assert model.emb_dim == 64 and model.drop_rate > 0 and not model.tie_head
+    assert (saved("run").cfg.model.tie_head, saved("run").cfg.clip) == (tied, clip)
