@@ -147,7 +147,7 @@ class Options:
     weight_decay: float | None = of_the_recipe(type=non_negative)
     """how hard weights are pulled towards zero (default: the recipe's)"""
     clip: float | None = of_the_recipe(type=non_negative)
-    """shrink any gradient whose norm is larger than this. 0 means no limit (default: the recipe's)"""
+    """shrink any gradient whose norm is above this. 0 means no limit (default: the recipe's)"""
     shift_windows: bool | None = of_the_recipe()
     """cut the text at a new offset in each epoch (default: in the modern recipe)"""
     share_spelling: bool | None = of_the_recipe()
