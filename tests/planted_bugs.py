@@ -13,7 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 BUGS = [  # the module whose tests must fail, the file, what it says, and the bug
-    ("copying", "induction_heads", "is_fast * angles.sin()", "-(is_fast * angles.sin())"),
+    ("copying", "copying", "is_fast * angles.sin()", "-(is_fast * angles.sin())"),
     ("copying", "copying", "is_new.flat[first_places[chosen]] = True", "pass"),
     ("copying", "copying", "[world.rank]", "[0]"),
     ("qwen3", "qwen3", "nn.init.zeros_(parameter)", "pass"),

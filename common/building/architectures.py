@@ -9,8 +9,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ..config import RECIPES, ModelConfig, RunConfig
+from ..copying import wire_induction_heads
 from ..edits.record import FUNCTION, Edits, compare_edits, find_edits
-from ..induction_heads import wire_induction_heads
 from ..lora import add_adapters, is_adapter
 from ..model import STOCK_WEIGHT, GPTModel, State, init_like_gpt2
 from ..qwen3 import Qwen3Model, init_as_identity

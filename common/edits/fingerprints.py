@@ -23,8 +23,16 @@ from ..config import RECIPES, Recipe
 
 LIBRARY = str(__package__).removesuffix(".edits")  # common, or gptspeed.common once installed
 MODEL_FILES = ("model", "qwen3", "lora")
-TRAINING_FILES: tuple = ("faster", "loss", "optim", "muon", "data", "instructions", "short_text")
-TRAINING_FILES += ("copying", "induction_heads")
+TRAINING_FILES = (
+    "faster",
+    "loss",
+    "optim",
+    "muon",
+    "data",
+    "instructions",
+    "short_text",
+    "copying",
+)
 LESSON = MODEL_FILES + TRAINING_FILES
 LESSON_MODULES = [f"{LIBRARY}.{stem}" for stem in LESSON]
 BOOK = ("LayerNorm", "GELU", "FeedForward", "MultiHeadAttention", "TransformerBlock", "GPTModel")

@@ -17,7 +17,6 @@ from ..building.architectures import shape_problem
 from ..config import PRESETS, RECIPES, ModelConfig, Preset, RunConfig, Speedups
 from ..distributed import World
 from ..flags.options import Options
-from ..induction_heads import ROPE_BASE
 from ..measure.flops import count_parameters, flops_per_token
 from ..measure.memory import estimate_bytes
 from ..precision import choose_precision
@@ -64,7 +63,7 @@ def choose_settings(
     copies = modern.teaches_copying(options, model, start, dataset, budget)
     if copies and not start.loaded:
         context = options.context_length or context * copying.PIECES
-        model = replace(model, context_length=context, rope_base=ROPE_BASE)
+        model = replace(model, context_length=context, rope_base=copying.ROPE_BASE)
     windows = dataset.sequences(context)
     optimizer = options.optimizer or ("muon" if budget else "adamw")
     lr = default_lr(name, preset, optimizer, None if start.loaded else model.emb_dim)

@@ -16,7 +16,6 @@ import torch.nn.functional as F
 from common import copying
 from common.building.architectures import initial_model
 from common.config import ModelConfig
-from common.induction_heads import ROPE_BASE
 from common.loss import IGNORED
 from common.measure.flops import flops_per_step, flops_per_token
 from common.support.errors import UserError
@@ -39,7 +38,7 @@ from helpers import (
     write_story,
 )
 
-MODEL = ModelConfig(257, 256, 128, 4, 2, tie_head=True, arch="qwen3", rope_base=ROPE_BASE)
+MODEL = ModelConfig(257, 256, 128, 4, 2, tie_head=True, arch="qwen3", rope_base=copying.ROPE_BASE)
 CFG = run_settings(model=MODEL, context_length=256, recipe="modern", teach_copying=True)
 BYTES = load_tokenizer("bytes")
 TAUGHT = [*BRIEF, "--recipe", "modern", "--data", "story.txt", "--teach-copying", "--steps", 7]
