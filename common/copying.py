@@ -127,7 +127,8 @@ class CopyingData(TrainingData):
         each time: ROMEO may turn into ROMUL. Returns where each new spelling first is."""
         triples = _phrase_ids(rows, 3) + np.arange(len(rows))[:, None]  # each row has its own
         # For each distinct triple, where it first ends and how often. For each place, its triple.
-        _, first_places, triple_at, counts = np.unique(triples, True, True, True)
+        found = np.unique(triples, return_index=True, return_inverse=True, return_counts=True)
+        _, first_places, triple_at, counts = found
         last_tokens, is_new = rows.flat[first_places], np.zeros(rows.shape, bool)
         is_drawn = (counts > 1) & (random.rand(len(counts)) < RESPELT_SHARE)
         for is_of_kind in self._kinds:  # lower case, then upper case

@@ -170,7 +170,7 @@ def overfits(model: ModelConfig, epochs: float) -> bool:
 
 
 def is_plain_and_small(options: Options, budget: Budget, model: ModelConfig) -> bool:
-    """Like the models in which neither a tied head nor clipping showed a gain."""
+    """Like the models in which neither a tied head nor clipping showed a gain on two texts."""
     is_small = budget.size.n_layers <= 2 and model.emb_dim <= 128
     return is_small and not (options.preset or options.tokenizer)
 
